@@ -1,0 +1,1 @@
+"""Search spaces, the cost model, measuring, logs and the command line."""

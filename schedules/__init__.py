@@ -1,0 +1,9 @@
+"""Operator declarations, and the rules that write schedules for any declaration."""
+
+from tilesched.schedules.gemm import gemm
+from tilesched.schedules.rules import default_rule
+
+OPERATORS = {"gemm": gemm}
+"""The declarations that the command line and workload lists know by name."""
+
+__all__ = ["OPERATORS", "default_rule", "gemm"]

@@ -1,0 +1,36 @@
+"""`schedules/` and `autotune/` install inside `tilesched`, since their bare names collide with users' files."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+BESIDE = ("schedules", "autotune")
+WITH_CUDA = "sys_platform != 'darwin'"
+
+setup(
+    name="tilesched",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "tilesched/__init__.py").read_text("utf-8"))[0],
+    description="Schedule TVM tensor expressions into tensor-core kernels",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["tilesched", "tilesched.*"]), *(f"tilesched.{name}" for name in BESIDE)],
+    package_dir={f"tilesched.{name}": name for name in BESIDE},
+    package_data={"tilesched": ["py.typed"]},
+    install_requires=[
+        "apache-tvm==0.27.0.post1",
+        "apache-tvm-ffi==0.1.14.post0",  # later versions crash in this TVM
+        "ml_dtypes",
+        "numpy>=1.26",
+        "rich",
+        "typer",
+        f"cuda-bindings>=13.0.3,<14; {WITH_CUDA}",  # the cuda-python metapackage pins too tightly for PyTorch
+        f"nvidia-cuda-nvrtc>=13.0; {WITH_CUDA}",  # PyTorch pins its own
+        f"xgboost-cpu; {WITH_CUDA}",  # xgboost would bring a second NCCL
+        "xgboost; sys_platform == 'darwin'",
+    ],
+    extras_require={"dev": ["mypy", "pytest", "ruff", "setuptools"]},
+    entry_points={"console_scripts": ["tilesched = tilesched.autotune.cli:main"]},
+)

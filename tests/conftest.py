@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+from tilesched.runtime import driver
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TILESCHED_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (driver.has_gpu() and driver.current_device().capability == (9, 0)):
+        pytest.skip("needs a Hopper GPU")

@@ -1,0 +1,102 @@
+"""Schedule TVM tensor expressions into tensor-core kernels.
+
+Names are imported on first use, so that running a kernel loads neither TVM nor XGBoost.
+"""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilesched.errors import (
+    ArgumentError,
+    CheckError,
+    CompileError,
+    DeclarationError,
+    DeviceError,
+    LogError,
+    ScheduleError,
+    TargetError,
+    TileschedError,
+    TileschedWarning,
+    TuningError,
+)
+
+if TYPE_CHECKING:
+    from tilesched.autotune.apply import compile
+    from tilesched.autotune.check import check
+    from tilesched.autotune.measure import benchmark
+    from tilesched.autotune.tuner import tune
+    from tilesched.codegen.build import build
+    from tilesched.frontend.operator import Operator
+    from tilesched.runtime.kernel import Kernel
+    from tilesched.schedule.interpret import interpret
+    from tilesched.schedule.schedule import Schedule
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "CheckError",
+    "CompileError",
+    "DeclarationError",
+    "DeviceError",
+    "Kernel",
+    "LogError",
+    "Operator",
+    "Schedule",
+    "ScheduleError",
+    "TargetError",
+    "TileschedError",
+    "TileschedWarning",
+    "TuningError",
+    "benchmark",
+    "build",
+    "check",
+    "compile",
+    "interpret",
+    "tune",
+]
+
+_HOMES = {
+    "Kernel": "runtime.kernel",
+    "Operator": "frontend.operator",
+    "Schedule": "schedule.schedule",
+    "benchmark": "autotune.measure",
+    "build": "codegen.build",
+    "check": "autotune.check",
+    "compile": "autotune.apply",
+    "interpret": "schedule.interpret",
+    "main": "autotune.cli",
+    "tune": "autotune.tuner",
+}
+_BESIDE = ("schedules", "autotune")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _BESIDE:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_BESIDE})
+
+
+class _CheckoutFinder:
+    """In a checkout, `schedules/` and `autotune/` lie beside this package; installed, they are inside it."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, folder = name.partition(".")
+        if package != __name__ or folder not in _BESIDE:
+            return None
+        return importlib.util.spec_from_file_location(name, Path(__file__).parent.parent / folder / "__init__.py")
+
+
+if not (Path(__file__).parent / _BESIDE[0]).is_dir():
+    sys.meta_path.insert(0, _CheckoutFinder)

@@ -1,0 +1,1 @@
+"""Targets, and the catalogue of instructions that they have."""

@@ -1,0 +1,1 @@
+"""What every target has: ordinary loads, stores and arithmetic."""

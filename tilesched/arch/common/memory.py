@@ -1,0 +1,61 @@
+"""Ordinary loads and stores of one element, or of two neighbours."""
+
+from tilesched.arch.common.numbers import half, reinterpret
+from tilesched.arch.site import Site
+from tilesched.ir.dtypes import is_float, is_narrow, size_of
+from tilesched.ir.expr import TRUE, Expr, Load, all_of, cast, const, divides, less
+from tilesched.ir.thread import u32
+
+_REGISTER = {1: "uint16", 2: "uint16", 4: "uint32", 8: "uint64"}  # PTX has no 8-bit registers
+
+
+def starts_a_pair(site: Site, access: Load) -> bool:
+    """Whether this element and the next can move in one instruction, if the tensor's rows are aligned."""
+    name = access.buffer
+    if not access.indices or size_of(access.dtype) not in (2, 4) or not divides(2, access.indices[-1]):
+        return False
+    if site.storage.memory(name) == "shared":
+        return site.storage.shapes[name][-1] % 2 == 0
+    return divides(2, site.storage.buffers[name].shape[-1])
+
+
+def is_allocated(site: Site, access: Load) -> Expr:
+    extents = zip(access.indices, site.storage.shapes[access.buffer], strict=True)
+    return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
+
+
+def _place(site: Site, access: Load, count: int, writing: bool) -> tuple[str, Expr]:
+    name = access.buffer
+    if site.storage.memory(name) == "shared":
+        stage = site.written_at[name] if writing else site.read_at[name]
+        return "shared", u32(stage + site.storage.shared(name).offset(access.indices))
+    if count > 1:
+        site.arguments.require_aligned_rows(site.storage.buffers[name], count * size_of(access.dtype))
+    return "global", cast("uint64", site.global_address(access, contiguous=count > 1))
+
+
+def load(site: Site, access: Load, count: int = 1, guard: Expr = TRUE, own: bool = False) -> list[Expr]:
+    """Zeros where `guard` fails. `own` reads the stage that the role is writing."""
+    size = size_of(access.dtype)
+    width, words = (4, 1) if (size, count) == (2, 2) else (size, count)
+    start = None if guard is TRUE else const(0, _REGISTER[width])
+    registers = [site.code.register(access.buffer, _REGISTER[width], start) for _ in range(words)]
+    space, address = _place(site, access, count, own)
+    with site.code.when(guard):
+        site.code.ptx(f"ld.{space}{'.v2' * (words > 1)}.{'u8' if width == 1 else f'b{8 * width}'}", *registers, address)
+    raw: list[Expr] = [half(registers[0], n) for n in range(count)] if words < count else [*registers]
+    if is_narrow(access.dtype):
+        return raw
+    return [reinterpret(access.dtype, x) if is_float(access.dtype) else cast(access.dtype, x) for x in raw]
+
+
+def bits_of(value: Expr, dtype: str) -> Expr:
+    register = _REGISTER[size_of(dtype)]
+    return reinterpret(register, value) if is_float(value.dtype) else cast(register, value)
+
+
+def store(site: Site, access: Load, registers: list[Expr], count: int = 1) -> None:
+    """Store `count` elements, whose bits fill `registers`."""
+    space, address = _place(site, access, count, writing=True)
+    bits = 8 * size_of(access.dtype) * count // len(registers)
+    site.code.ptx(f"st.{space}{'.v2' * (len(registers) > 1)}.b{bits}", address, *registers)

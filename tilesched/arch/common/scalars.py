@@ -1,0 +1,164 @@
+"""Evaluate a task's expressions in one thread, at one point of its axes after another."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+
+from tilesched.arch.common import memory, numbers
+from tilesched.arch.site import Site
+from tilesched.ir.dtypes import INDEX, is_narrow, size_of
+from tilesched.ir.expr import ONE, TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, select
+from tilesched.ir.layout import LANE
+from tilesched.ir.program import Axis
+from tilesched.ir.rewrite import loads, substitute, walk, with_children
+from tilesched.ir.task import Task
+
+
+@dataclass(frozen=True)
+class Point:
+    coordinates: dict[Var, Expr] = field(default_factory=dict)
+    registers: dict[Load, int] = field(default_factory=dict)
+    """The register that each access of a register buffer reaches here."""
+
+
+def points_of(task: Task, site: Site) -> list[Point]:
+    """The points of a task that a thread computes."""
+    layout = task.layout
+    assert layout
+    reached = {}
+    for access in (*task.reads, task.target):
+        if site.storage.memory(access.buffer) == "register":
+            placement = task.placement(access)
+            assert placement is not None
+            reached[access] = layout.locate(placement, site.storage.registers[access.buffer]) or []
+    looped = looped_axes(task, site)
+    axes = [(n, axis.var) for n, axis in enumerate(task.axes) if axis not in looped]
+    return [
+        Point({var: layout.thread[n] + offset[n] for n, var in axes}, {x: found[r] for x, found in reached.items()})
+        for r, offset in enumerate(layout.registers)
+    ]
+
+
+def looped_axes(task: Task, site: Site) -> tuple[Axis, ...]:
+    """The reduced axes along which no register operand runs."""
+    spread = {v for x in task.reads if site.storage.memory(x.buffer) == "register" for v in x.variables}
+    return tuple(axis for axis in task.reduced if axis.var not in spread)
+
+
+def in_window(axes: tuple[Axis, ...], point: Point) -> Expr:
+    """A layout may put threads beyond the edges of a window."""
+    at = [(point.coordinates[axis.var], axis.size) for axis in axes if axis.var in point.coordinates]
+    return all_of(inside for index, size in at for inside in (less(-1, index), less(index, size)))
+
+
+class Scalars:
+    """Serves one stretch of straight-line code, in which it evaluates nothing twice.
+
+    With a task, it follows no index at a point that is not valid; without, the caller has seen to that.
+    """
+
+    def __init__(self, site: Site, task: Task | None = None) -> None:
+        self.site, self.task, self.code = site, task, site.code
+        self._done: dict[object, Expr] = {}
+        self._loaded: dict[tuple[Load, Expr], list[Expr]] = {}
+        self._loads = cache(loads)
+        self._uses = cache(lambda root: Counter(child for node in walk(root) for child in node.children))
+        self._shared: set[Expr] = set()
+
+    def value(self, e: Expr, point: Point | None = None) -> Expr:
+        """Narrow floats come as their bits."""
+        self._shared.update(node for node, count in self._uses(e).items() if count > 1)
+        return self._value(e, point or Point(), TRUE)
+
+    def is_valid(self, axes: tuple[Axis, ...], point: Point) -> Expr:
+        assert self.task
+        axes = tuple(axis for axis in axes if axis.var in point.coordinates)
+        window = in_window(axes, point)
+        return call("and", window, self._value(self.task.validity(axes), point, window))
+
+    def stored(self, point: Point) -> Expr:
+        """The task's value, as zero where its axes ask for that."""
+        assert self.task
+        value = self.value(self.task.value, point)
+        return select(self._is_data(point), value, const(0, value.dtype))
+
+    def stored_pair(self, low: Point, high: Point) -> Expr:
+        """The task's 16-bit values at two points, in one word."""
+        assert self.task
+        match self.task.value:
+            case Call("cast", (wide,), dtype) if is_narrow(dtype) and size_of(dtype) == 2:
+                parts = (select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in (low, high))
+                return numbers.narrow_pair(self.code, *parts, dtype=dtype)
+        return numbers.join(self.stored(low), self.stored(high))
+
+    def _is_data(self, point: Point) -> Expr:
+        assert self.task
+        return self.is_valid(tuple(self.task.axes[n] for n in self.task.zeroed), point)
+
+    def _value(self, e: Expr, point: Point, guard: Expr) -> Expr:
+        if isinstance(e, Const | Var):
+            return substitute(e, point.coordinates)
+        if all(x in point.registers for x in self._loads(e)):
+            guard = TRUE
+        key = (e, guard, *(point.coordinates.get(v) for v in e.variables))
+        if key not in self._done:
+            value = self._compute(e, point, guard)
+            worth_naming = e in self._shared and isinstance(value, Call) and value.dtype not in (INDEX, "bool")
+            self._done[key] = self.code.let("t", value) if worth_naming else value
+        return self._done[key]
+
+    def _compute(self, e: Expr, point: Point, guard: Expr) -> Expr:
+        def at(child: Expr, condition: Expr = TRUE) -> Expr:
+            return self._value(child, point, call("and", guard, condition))
+
+        match e:
+            case Load():
+                return self._load(e, point, guard)
+            case Call("select", (condition, then, otherwise)):
+                taken = at(condition)
+                return select(taken, at(then, taken), at(otherwise, call("not", taken)))
+            case Call("and" | "or" as op, (first, second)):
+                known = at(first)
+                return call(op, known, at(second, known if op == "and" else call("not", known)))
+            case Call("cast", (source,), dtype) if is_narrow(source.dtype):
+                return cast(dtype, numbers.widen(self.code, at(source), source.dtype))
+            case Call("cast", (source,), dtype) if is_narrow(dtype):
+                return numbers.narrow(self.code, at(source), dtype)
+            case Call("exp" | "exp2" as op, (x,), "float32"):
+                power = at(x) * math.log2(math.e) if op == "exp" else at(x)
+                self.code.ptx("ex2.approx.ftz.f32", result := self.code.register("power", "float32"), power)
+                return result
+            case Call("div", (x, y), "float32") if self.task and self._loads(y) and y.variables < e.variables:
+                reciprocal = const(1, "float32") / y  # many points share it
+                self._shared.add(reciprocal)
+                return at(x) * at(reciprocal)
+        return with_children(e, [at(child) for child in e.children])
+
+    def _load(self, e: Load, point: Point, guard: Expr) -> Expr:
+        site = self.site
+        if e in point.registers:
+            number = point.registers[e]
+            if e.buffer in site.storage.packed:
+                return numbers.half(site.register(e.buffer, number // 2), number % 2)
+            return site.register(e.buffer, number)
+        access = Load(e.buffer, tuple(self._value(index, point, guard) for index in e.indices), e.dtype)
+        if site.storage.memory(e.buffer) == "shared":
+            guard = memory.is_allocated(site, access)
+        elif self.task:
+            guard = call("and", guard, self._may_follow(e, point))
+        count, which = 1, 0
+        if self.task and e.indices and LANE in access.indices[-1].variables:
+            *outer, last = access.indices
+            for shift in (0, 1):
+                if memory.starts_a_pair(site, first := Load(e.buffer, (*outer, last - shift), e.dtype)):
+                    access, count, which = first, 2, shift
+        if (access, guard) not in self._loaded or len(self._loaded[access, guard]) < count:
+            self._loaded[access, guard] = memory.load(site, access, count, guard)
+        return self._loaded[access, guard][which]
+
+    def _may_follow(self, e: Load, point: Point) -> Expr:
+        """A read is safe where the axes that it depends on are valid, whatever the others are."""
+        assert self.task
+        axes = [axis for axis in self.task.axes if axis.size is ONE or axis.var in e.variables]
+        return self.is_valid(tuple(axis for axis in axes if e not in self._loads(self.task.validity((axis,)))), point)

@@ -1,0 +1,181 @@
+"""Any operation, by ordinary threads: over its layout where registers are involved, else in a strided loop."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from tilesched.arch.common import memory, numbers
+from tilesched.arch.common.scalars import Point, Scalars, in_window, looped_axes, points_of
+from tilesched.arch.instruction import Instruction
+from tilesched.arch.site import Site
+from tilesched.ir.dtypes import arithmetic_type, size_of
+from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, call, cast, const, equal, minimum, product, select
+from tilesched.ir.layout import LANE, WARP_SIZE
+from tilesched.ir.program import Axis, Operation, identity
+from tilesched.ir.rewrite import substitute
+from tilesched.ir.task import Task
+
+
+def reduces_across_lanes(op: Operation) -> bool:
+    """Whether a warp's reads coalesce better if it shares one reduction than if each lane has its own."""
+    if not op.reduced or op.reduced[-1].size.high < WARP_SIZE // 2:
+        return False
+    wide = [axis.var for axis in op.spatial if axis.size is not ONE]
+    along = [x for x in op.reads if x.indices and op.reduced[-1].var in x.indices[-1].variables]
+    return any(not wide or wide[-1] in x.variables for x in along)
+
+
+def _emit(task: Task, site: Site) -> None:
+    if task.layout is None:
+        _strided(task, site)
+    elif task.combiner:
+        _reduce_registers(task, site)
+    else:
+        _map_registers(task, site)
+
+
+def _target(task: Task, point: Point) -> Load:
+    return Load(task.name, tuple(substitute(i, point.coordinates) for i in task.target.indices), task.target.dtype)
+
+
+def _strided(task: Task, site: Site) -> None:
+    code, by_warp = site.code, reduces_across_lanes(task)
+    worker, workers = (site.warp, site.warps) if by_warp else (site.thread, site.warps * WARP_SIZE)
+    outside = Scalars(site)
+    sizes = [outside.value(axis.size) for axis in task.spatial]
+    with code.loop("element", product(sizes), worker, const(workers)) as flat:
+        indices = [flat // product(sizes[d + 1 :]) % size for d, size in enumerate(sizes)]
+        point = Point({axis.var: code.let(axis.var.name, i) for axis, i in zip(task.spatial, indices, strict=True)})
+        target = _target(task, point)
+        if task.zeroed:
+            memory.store(site, target, [memory.bits_of(Scalars(site, task).stored(point), target.dtype)])
+            return
+        with code.when(Scalars(site).value(task.validity(task.spatial), point)):
+            if task.combiner is None:
+                memory.store(site, target, [memory.bits_of(Scalars(site).value(task.value, point), target.dtype)])
+                return
+            total = code.register("total", target.dtype, identity(task.combiner, target.dtype))
+
+            def step(at: Point) -> None:
+                code.assign(total, _combine(task, total, Scalars(site).value(task.value, at)))
+
+            _loop_over(task.reduced, site, point, step, by_warp)
+            _across_lanes(task, site, total, [1, 2, 4, 8, 16] if by_warp else [])
+            with code.when(equal(LANE, 0) if by_warp else TRUE):
+                _accumulate_in_memory(task, site, target, total)
+
+
+def _combine(task: Task, a: Expr, b: Expr) -> Expr:
+    assert task.combiner
+    dtype = arithmetic_type(task.target.dtype)
+    return call(task.combiner, cast(dtype, a), cast(dtype, b))
+
+
+def _loop_over(
+    axes: Sequence[Axis], site: Site, point: Point, step: Callable[[Point], None], by_warp: bool = False
+) -> None:
+    with ExitStack() as loops:
+        for axis in axes:
+            count = Scalars(site).value(minimum(axis.size, *(edge - axis.start for edge in axis.edges)), point)
+            stride = (LANE, const(WARP_SIZE)) if by_warp and axis is axes[-1] else (ZERO, ONE)
+            index = loops.enter_context(site.code.loop(axis.var.name, site.code.let("count", count), *stride))
+            point = Point({**point.coordinates, axis.var: index}, point.registers)
+        step(point)
+
+
+def _across_lanes(task: Task, site: Site, total: Load, distances: list[int]) -> None:
+    for distance in distances:
+        site.code.assign(total, _combine(task, total, numbers.from_lane_at(site.code, total, distance)))
+
+
+def _accumulate_in_memory(task: Task, site: Site, target: Load, total: Expr) -> None:
+    if task.fresh is not TRUE:
+        (previous,) = memory.load(site, target, own=True)
+        total = select(task.fresh, total, cast(target.dtype, _combine(task, previous, total)))
+    memory.store(site, target, [memory.bits_of(total, target.dtype)])
+
+
+def _map_registers(task: Task, site: Site) -> None:
+    assert task.layout
+    code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
+    if site.storage.memory(task.name) == "register":
+        if task.name in site.storage.packed:
+            by_register = {point.registers[task.target]: point for point in points}
+            for n in sorted(by_register)[::2]:
+                code.assign(site.register(task.name, n // 2), scalars.stored_pair(by_register[n], by_register[n + 1]))
+            return
+        for point in points:
+            value = scalars.stored(point)
+            with code.when(in_window(task.axes, point)):
+                code.assign(site.register(task.name, point.registers[task.target]), value)
+        return
+    holder = task.layout.first_holder(range(len(task.axes)))
+    checked = tuple(axis for n, axis in enumerate(task.axes) if n not in task.zeroed)
+
+    def is_written(point: Point) -> Expr:
+        return call("and", holder, call("and", in_window(task.axes, point), scalars.is_valid(checked, point)))
+
+    remaining = {_target(task, point): point for point in points}
+    stores = []  # after all the values, so that no load waits behind a store
+    while remaining:
+        point = remaining.pop(target := next(iter(remaining)))
+        neighbour = Load(task.name, (*target.indices[:-1], *(i + 1 for i in target.indices[-1:])), target.dtype)
+        run = [point]
+        if (
+            memory.starts_a_pair(site, target)
+            and neighbour in remaining
+            and is_written(remaining[neighbour]) is is_written(point)
+        ):
+            run.append(remaining.pop(neighbour))
+        if len(run) == 2 and size_of(target.dtype) == 2:
+            bits = [scalars.stored_pair(*run)]
+        else:
+            bits = [memory.bits_of(scalars.stored(p), target.dtype) for p in run]
+        stores.append((is_written(point), target, bits, len(run)))
+    for condition, target, bits, count in stores:
+        with code.when(condition):
+            memory.store(site, target, bits, count)
+
+
+def _reduce_registers(task: Task, site: Site) -> None:
+    assert task.layout and task.combiner
+    code, dtype, looped = site.code, task.target.dtype, looped_axes(task, site)
+    neutral = identity(task.combiner, dtype)
+    groups: dict[Load, list[Point]] = {}
+    for point in points_of(task, site):
+        groups.setdefault(_target(task, point), []).append(point)
+    totals = {target: code.register("total", dtype, neutral) for target in groups}
+
+    def accumulate(terms: list[tuple[Load, Point]], start: Point) -> None:
+        def step(counters: Point) -> None:
+            scalars = Scalars(site, task)
+            for total, point in terms:
+                point = Point(point.coordinates | counters.coordinates, point.registers)
+                term = select(scalars.is_valid(spread, point), scalars.value(task.value, point), neutral)
+                code.assign(total, _combine(task, total, term))
+
+        _loop_over(looped, site, start, step)
+
+    spread = tuple(axis for axis in task.reduced if axis not in looped)
+    terms = [(totals[target], point) for target, points in groups.items() for point in points]
+    bounds = {v for axis in looped for e in (axis.start, axis.size, *axis.limits) for v in e.variables}
+    if bounds.isdisjoint(axis.var for axis in task.axes):
+        accumulate(terms, Point())
+    else:  # each point has a loop of its own length
+        for total, point in terms:
+            with code.when(Scalars(site, task).is_valid(task.spatial, point)):
+                accumulate([(total, point)], point)
+    distances = task.layout.butterfly(range(len(task.spatial), len(task.axes))) or []
+    holder = task.layout.first_holder(range(len(task.spatial)))
+    for target, (point, *_) in groups.items():
+        total = totals[target]
+        _across_lanes(task, site, total, distances)
+        if task.target in point.registers:
+            register = site.register(task.name, point.registers[task.target])
+            with code.when(in_window(task.spatial, point)):
+                code.assign(register, select(task.fresh, total, cast(dtype, _combine(task, register, total))))
+        else:
+            with code.when(call("and", holder, Scalars(site, task).is_valid(task.spatial, point))):
+                _accumulate_in_memory(task, site, target, total)
+
+
+THREADS = Instruction("threads", "threads", "each", _emit)

@@ -1,0 +1,105 @@
+"""What an instruction sees when it emits: the storage of its tiles, its role, and the kernel's arguments."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tilesched.ir.dtypes import is_narrow, size_of
+from tilesched.ir.expr import FALSE, TRUE, Expr, Load, Var, equal, weighted_sum
+from tilesched.ir.layout import LANE, WARP_SIZE, RegisterLayout, SharedLayout, warp_index
+from tilesched.ir.program import Buffer
+from tilesched.ir.text import unique
+from tilesched.ir.thread import ELECTED, Code, Registers, element
+from tilesched.runtime.plan import TensorMap, address_of, stride_of
+
+
+@dataclass(frozen=True)
+class Storage:
+    buffers: dict[str, Buffer]
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the on-chip buffers."""
+    registers: dict[str, RegisterLayout] = field(default_factory=dict)
+    packed: frozenset[str] = frozenset()
+    """The 16-bit register buffers held two to a word, as tensor cores read them."""
+
+    def memory(self, name: str) -> str:
+        return self.buffers[name].memory
+
+    def shared(self, name: str) -> SharedLayout:
+        return SharedLayout.of(self.buffers[name], self.shapes[name])
+
+    def words(self, name: str) -> int:
+        """The 32-bit registers that a register buffer takes in each thread."""
+        count = len(self.registers[name].registers)
+        return count // 2 if name in self.packed else count * max(size_of(self.buffers[name].dtype) // 4, 1)
+
+
+@dataclass
+class Arguments:
+    """What the emitted code needs from the host."""
+
+    tensor_maps: dict[TensorMap, Var] = field(default_factory=dict)
+    guards: dict[Expr, str] = field(default_factory=dict)
+
+    def tensor_map(self, recipe: TensorMap) -> Var:
+        name = unique(f"{recipe.tensor}_map", {var.name for var in self.tensor_maps.values()})
+        return self.tensor_maps.setdefault(recipe, Var(name, "tensor map", "tensor map", 0, 0))
+
+    def require(self, condition: Expr, words: str) -> None:
+        assert condition is not FALSE, words
+        if condition is not TRUE:
+            self.guards.setdefault(condition, words)
+
+    def require_aligned_rows(self, buffer: Buffer, alignment: int) -> None:
+        *outer, last = (stride_of(buffer.name, d) for d in range(len(buffer.shape)))
+        self.require(equal(last, 1), f"the last dimension of {buffer.name} is contiguous")
+        for amount in (address_of(buffer.name), *(stride * size_of(buffer.dtype) for stride in outer)):
+            self.require(equal(amount % alignment, 0), f"the rows of {buffer.name} are aligned to {alignment} bytes")
+
+
+@dataclass
+class Site:
+    code: Code
+    storage: Storage
+    arguments: Arguments
+    warps: int
+    alone: bool
+    """One thread runs the whole role."""
+    cluster: dict[Var, int]
+    """The cluster's loops with their extents; the last one counts ranks fastest."""
+    arrays: dict[str, Registers] = field(default_factory=dict)
+    written_at: dict[str, Expr] = field(default_factory=dict)
+    """For each shared buffer, the address of the stage at the write cursor."""
+    read_at: dict[str, Expr] = field(default_factory=dict)
+    full_barrier: dict[str, Expr] = field(default_factory=dict)
+    """For each shared buffer, the barrier of the stage at the write cursor."""
+
+    @property
+    def warp(self) -> Var:
+        return warp_index(self.warps)
+
+    @property
+    def thread(self) -> Expr:
+        return self.warp * WARP_SIZE + LANE
+
+    def register(self, buffer: str, number: int) -> Load:
+        return element(self.arrays[buffer], number)
+
+    def declare(self, name: str) -> None:
+        dtype, count = self.storage.buffers[name].dtype, len(self.storage.registers[name].registers)
+        held = (
+            ("uint32", count // 2) if name in self.storage.packed else ("uint16" if is_narrow(dtype) else dtype, count)
+        )
+        self.arrays[name] = self.code.array(name, *held)
+
+    def global_address(self, access: Load, contiguous: bool = False) -> Expr:
+        strides: list[Expr | int] = [stride_of(access.buffer, d) for d in range(len(access.indices))]
+        strides[-1:] = [1] if contiguous else strides[-1:]
+        terms = ((index * stride, size_of(access.dtype)) for index, stride in zip(access.indices, strides, strict=True))
+        return address_of(access.buffer) + weighted_sum(terms)
+
+    @contextmanager
+    def one_thread(self, of_each_warp: bool = False) -> Iterator[None]:
+        with self.code.when(TRUE if self.alone or of_each_warp else equal(self.warp, 0)):
+            with self.code.when(TRUE if self.alone else ELECTED):
+                yield

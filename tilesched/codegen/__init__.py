@@ -1,0 +1,1 @@
+"""From thread programs to cubins: TIRx, CUDA, NVRTC, and the cache of the results."""

@@ -1,0 +1,53 @@
+"""The on-disk cache of compiled variants. An entry appears whole, by one rename, or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from tilesched.errors import TileschedWarning
+from tilesched.ir.serialize import decode, encode
+from tilesched.runtime.plan import RECORDS, Variant
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("TILESCHED_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilesched"
+
+
+@cache
+def _compiler() -> str:
+    """A digest of the compiler's own source, so that no entry outlives the code that made it."""
+    digest, root = hashlib.sha256(), Path(__file__).parent.parent
+    for path in sorted(root.rglob("*.py")):
+        if path.relative_to(root).parts[0] not in ("autotune", "schedules"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def cached(key: object, make: Callable[[], Variant]) -> Variant:
+    """The entry for the JSON value `key`. One that is missing or damaged is made anew."""
+    path = directory() / f"{hashlib.sha256(json.dumps([_compiler(), key]).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        checksum, _, text = path.read_bytes().partition(b"\n")
+        if checksum.decode() == hashlib.sha256(text).hexdigest():
+            variant: Variant = decode(json.loads(text), RECORDS)
+            return variant
+    variant = make()
+    text = json.dumps(encode(variant)).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (draft := Path(scratch, path.name)).write_bytes(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+            os.replace(draft, path)
+    except OSError as error:
+        warnings.warn(
+            f"The compile cache is not writable ({error}). Set TILESCHED_CACHE_DIR.", TileschedWarning, stacklevel=4
+        )
+    return variant

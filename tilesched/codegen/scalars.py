@@ -1,0 +1,134 @@
+"""Scalar expressions as TIRx. Each integer operation is done in 32 bits if its range allows, else in 64."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tilesched.ir.dtypes import INDEX, integer_range, is_float, is_integer
+from tilesched.ir.evaluate import FUNCTIONS
+from tilesched.ir.expr import Call, Const, Expr, Load, Sum, Var, as_int
+from tilesched.ir.thread import ELECTED
+
+_NODES = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "min": tirx.Min,
+    "max": tirx.Max,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+    "ne": tirx.NE,
+    "and": tirx.And,
+    "or": tirx.Or,
+    "not": tirx.Not,
+    "bitand": tirx.BitwiseAnd,
+    "bitor": tirx.BitwiseOr,
+    "bitxor": tirx.BitwiseXor,
+    "shl": tirx.LShift,
+    "shr": tirx.RShift,
+    "floordiv": tirx.FloorDiv,
+    "mod": tirx.FloorMod,
+}
+_IN_C = {name: name for name in FUNCTIONS} | {"abs": "fabs", "round": "rint"}
+C_FUNCTIONS = {name + suffix for name in _IN_C.values() for suffix in ("", "f")}
+
+
+def width(*values: Expr) -> str:
+    """The integer type that holds these values, and every partial sum on the way to them."""
+
+    def reach(e: Expr) -> int:
+        if isinstance(e, Sum):
+            return abs(e.offset) + sum(max(reach(term), 1) * abs(factor) for term, factor in e.terms)
+        return max(e.high, ~e.low)
+
+    return "int32" if max(map(reach, values)) < 2**31 else "int64"
+
+
+def type_of(e: Expr) -> str:
+    return width(e) if e.dtype == INDEX else e.dtype
+
+
+def constant(value: Any, dtype: str) -> Any:
+    if is_integer(dtype):
+        least, greatest = integer_range(dtype) if dtype != "uint64" else (0, 2**64 - 1)
+        value = (int(value) - least) % (greatest - least + 1) + least
+    return tirx.const(value, dtype)
+
+
+def converted(node: Any, dtype: str) -> Any:
+    return node if str(node.ty) == dtype else tirx.Cast(dtype, node)
+
+
+class Translator:
+    def __init__(self) -> None:
+        self.variables: dict[Var, Any] = {}
+        self.arrays: dict[str, Any] = {}
+        self._done: dict[Expr, Any] = {}
+
+    def define(self, var: Var, node: Any) -> None:
+        if var in self.variables:  # as in each role, and each copy of an unrolled loop
+            self._done = {e: done for e, done in self._done.items() if var not in e.variables}
+        self.variables[var] = node
+
+    def value(self, e: Expr, dtype: str | None = None) -> Any:
+        dtype = dtype or type_of(e)
+        if isinstance(e, Const):
+            return constant(e.value, dtype)
+        if e.dtype == INDEX and e.low == e.high:
+            return constant(e.low, dtype)
+        if e not in self._done:
+            self._done[e] = self._translate(e)
+        return converted(self._done[e], dtype)
+
+    def _translate(self, e: Expr) -> Any:
+        match e:
+            case Var() if e is ELECTED:
+                return tirx.NE(T.cuda.elect_sync(), constant(0, "uint32"))
+            case Var():
+                return self.variables[e]
+            case Load(array, (index,)):
+                return tirx.BufferLoad(self.arrays[array], [self.value(index)])
+            case Sum(terms, offset):
+                dtype, total = width(e), None
+                for term, factor in sorted(terms, key=lambda pair: pair[1] < 0):
+                    scale = factor if total is None else abs(factor)
+                    node = (
+                        self.value(term, dtype)
+                        if scale == 1
+                        else tirx.Mul(self.value(term, dtype), constant(scale, dtype))
+                    )
+                    total = node if total is None else (tirx.Add if factor > 0 else tirx.Sub)(total, node)
+                return (tirx.Add if offset > 0 else tirx.Sub)(total, constant(abs(offset), dtype)) if offset else total
+        assert isinstance(e, Call)
+        return self._call(e)
+
+    def _call(self, e: Call) -> Any:
+        match e.op, e.args:
+            case "cast", (source,):
+                return self.value(source, type_of(e))
+            case "reinterpret", (source,):
+                return T.reinterpret(e.dtype, self.value(source))
+            case "pack", (low, high):
+                return tirx.BitwiseOr(
+                    tirx.LShift(self.value(high, "uint64"), constant(32, "uint64")), self.value(low, "uint64")
+                )
+            case "select", (condition, then, otherwise):
+                return tirx.Select(
+                    self.value(condition), self.value(then, type_of(e)), self.value(otherwise, type_of(e))
+                )
+            case "isnan", (x,):
+                return tirx.NE(self.value(x), self.value(x))
+            case op, args if op in _IN_C and is_float(e.dtype):
+                return T.call_pure_extern(e.dtype, _IN_C[op] + "f" * (e.dtype == "float32"), *map(self.value, args))
+            case "floordiv" | "mod" as op, (a, b) if a.low >= 0 and b.low >= 0:
+                unsigned = "u" + width(a, b)  # needs no correction for signs
+                node = tirx.Div if op == "floordiv" else tirx.Mod
+                return node(self.value(a, unsigned), self.value(b, unsigned))
+            case "floordiv" | "mod" as op, (a, b) if (divisor := as_int(b) or 0) > 0 and divisor.bit_count() == 1:
+                amount = constant(divisor.bit_length() - 1 if op == "floordiv" else divisor - 1, width(a, b))
+                return (tirx.RShift if op == "floordiv" else tirx.BitwiseAnd)(self.value(a, width(a, b)), amount)
+        dtype = width(e, *e.args) if e.args[0].dtype == INDEX else None
+        return _NODES[e.op](*(self.value(arg, dtype) for arg in e.args))

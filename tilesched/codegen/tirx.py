@@ -1,0 +1,176 @@
+"""A thread program as a TIRx function, and that as CUDA."""
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.build import split_host_device_mods
+from tvm.tirx.script import builder as T
+
+from tilesched.codegen.names import Names, kernel_symbol
+from tilesched.codegen.scalars import C_FUNCTIONS, Translator, constant, type_of, width
+from tilesched.ir.dtypes import INDEX
+from tilesched.ir.expr import ONE, Expr, Var
+from tilesched.ir.program import Body, For, If, Let
+from tilesched.ir.thread import BLOCK, BLOCKS, SHARED, THREAD, Assign, Branch, Pin, Ptx, Registers, ThreadProgram, While
+
+# Stands in for TVM's header, whose libcu++ includes cost NVRTC a second a kernel and further packages.
+_PRELUDE = """\
+typedef unsigned char uchar; typedef unsigned short ushort; typedef unsigned int uint;
+typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long long int64_t;
+typedef uchar uint8_t; typedef ushort uint16_t; typedef uint uint32_t; typedef unsigned long long uint64_t;
+#define CUDART_INF_F __int_as_float(0x7f800000)
+#define CUDART_NAN_F __int_as_float(0x7fffffff)
+#define CUDART_INF __longlong_as_double(0x7ff0000000000000LL)
+#define CUDART_NAN __longlong_as_double(0xfff8000000000000ULL)
+#define __asm__ asm
+#define __volatile__ volatile
+struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
+__forceinline__ __device__ uint tvm_builtin_elect_one_sync() {
+  uint elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+"""
+
+# TVM's own barrier for this purpose, T.cuda.wgmma.noop_barrier, raises in 0.27.
+_PIN = """
+__forceinline__ __device__ void {name}({ctype}* r) {{
+  #pragma unroll
+  for (int i = 0; i < {count}; ++i) asm volatile("" : "+{constraint}"(r[i]) : : "memory");
+}}
+"""
+_PINNED = {"float32": ("float", "f"), "uint32": ("uint", "r"), "int32": ("int", "r")}
+
+
+class _Builder:
+    def __init__(self, program: ThreadProgram) -> None:
+        self.names, self.scalars = Names(C_FUNCTIONS), Translator()
+        self.parameters: dict[str, Var] = {}
+        with IRBuilder() as builder, T.prim_func():
+            T.func_name(kernel_symbol(program.name))
+            for var in (*program.parameters, BLOCKS):
+                self.parameters[name := self.names.new(var.name)] = var
+                declared = T.TensorMap() if var.kind == "tensor map" else tirx.Var(name, type_of(var))
+                self.scalars.define(var, T.arg(name, declared))
+            T.device_entry()
+            with T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}):
+                self.name(BLOCK, T.cta_id([self.scalars.value(BLOCKS)]))
+                self.name(THREAD, T.thread_id([program.threads]))
+                if program.shared_bytes:
+                    pool = T.alloc_buffer((0,), "uint8", scope="shared.dyn", align=1024)
+                    IRBuilder.name(self.names.new("pool"), pool)
+                    size = tirx.IntImm("int64", program.shared_bytes)
+                    T.add_to_parent(tirx.AttrStmt(0, "tirx.dyn_smem_bytes", size, tirx.Evaluate(0)))
+                    self.name(SHARED, T.Bind(tirx.Cast("int32", T.cuda.cvta_generic_to_shared(pool.data))))
+                self.statements(program.body)
+        self.function = builder.get()
+
+    def name(self, var: Var, node: Any) -> None:
+        self.scalars.define(var, IRBuilder.name(self.names.new(var.name), node))
+
+    def operand(self, operand: Expr | int) -> Any:
+        if isinstance(operand, Var) and operand.kind == "tensor map":
+            return T.address_of(self.scalars.variables[operand])
+        return self.scalars.value(operand) if isinstance(operand, Expr) else operand
+
+    def statements(self, body: Body) -> None:
+        value = self.scalars.value
+        for node in body:
+            match node:
+                case Registers(name, dtype, count):
+                    self.scalars.arrays[name] = T.alloc_buffer((count,), dtype, scope="local")
+                    IRBuilder.name(self.names.new(name), self.scalars.arrays[name])
+                case Let(var, e) if var.dtype != INDEX or var.low < var.high:
+                    self.name(var, T.Bind(value(e, type_of(var))))
+                case Assign(target, e):
+                    T.buffer_store(self.scalars.arrays[target.buffer], value(e), [value(target.indices[0])])
+                case Ptx(opcode, operands):
+                    T.evaluate(T.ptx[opcode](*map(self.operand, operands)))
+                case Pin(Registers(name, dtype, count)):
+                    helper, (ctype, constraint) = f"pin_{count}_{dtype}", _PINNED[dtype]
+                    source = _PIN.format(name=helper, ctype=ctype, count=count, constraint=constraint)
+                    T.evaluate(T.cuda.func_call(helper, T.address_of(self.scalars.arrays[name][0]), source_code=source))
+                case For(inner, var, stop, start, step):
+                    dtype = width(start, stop + step if step is not ONE and step.high < 2**16 else stop, var)
+                    stride = None if step is ONE else value(step, dtype)
+                    with T.serial(
+                        value(start, dtype), value(stop, dtype), step=stride, unroll=None if _is_short(inner) else False
+                    ) as index:
+                        self.name(var, index)
+                        self.statements(inner)
+                case While(inner, condition):
+                    with T.While(value(condition)):
+                        self.statements(inner)
+                case If(inner, condition):
+                    with T.If(value(condition)), T.Then():
+                        self.statements(inner)
+                case Branch(arms):
+                    with ExitStack() as otherwise:
+                        for condition, arm in arms[:-1]:
+                            otherwise.enter_context(T.If(value(condition)))
+                            with T.Then():
+                                self.statements(arm)
+                            otherwise.enter_context(T.Else())
+                        self.statements(arms[-1][1])
+        if all(isinstance(node, Let) for node in body):
+            T.evaluate(constant(0, "int32"))
+
+
+def _is_short(body: Body) -> bool:
+    """Whether the C++ compiler may unroll a loop: that pays for plain loads, and not for pipelines."""
+    return len(body) < 32 and not any(isinstance(node, While | For) for node in body)
+
+
+# Only what the printer needs. TVM's simplifier would reorder float arithmetic and narrow our indices.
+_LOWERING = (
+    tirx.transform.LowerTIRx,
+    tvm.s_tir.transform.UnifyThreadBinding,
+    tirx.transform.LowerTIRxOpaque,
+    tirx.transform.FlattenBuffer,
+    tirx.transform.AnnotateEntryFunc,
+    tirx.transform.SplitHostDevice,
+    tirx.transform.MakePackedAPI,
+)
+
+
+def cuda_source(program: ThreadProgram, target_name: str) -> tuple[str, str, list[Var]]:
+    """The source, the kernel's symbol in it, and its parameters, which TVM reorders and thins out."""
+    builder = _Builder(program)
+    target = tvm.target.Target({"kind": "cuda", "arch": target_name})
+    with target:
+        module = tirx.transform.BindTarget(target.with_host("c"))(tvm.IRModule({"main": builder.function}))
+        for step in _LOWERING:
+            module = step()(module)
+        ((device_target, device_module),) = split_host_device_mods(module)[1].items()
+        device_module = tirx.transform.LowerIntrin()(device_module)
+        source = _printed(device_module, device_target)
+    (function,) = device_module.functions.values()
+    start = re.search('__forceinline__ __device__ [^(]* (tvm_builtin_(?!elect_one_sync\\()|pin_)|extern "C"', source)
+    assert start
+    return (
+        _PRELUDE + source[start.start() :],
+        str(function.attrs["global_symbol"]),
+        [builder.parameters[p.name] for p in function.params],
+    )
+
+
+def _printed(module: Any, target: Any) -> str:
+    """TVM's CUDA build would go on to compile, with fast math and a CUDA toolkit; keep its source instead."""
+    hook, sources = "tvm_callback_cuda_compile", []
+    previous = tvm.get_global_func(hook, allow_missing=True)
+
+    def keep(code: str) -> bytearray:
+        sources.append(code)
+        return bytearray(b"unused")
+
+    tvm.register_global_func(hook, keep, override=True)
+    try:
+        built = tvm.get_global_func("target.build.cuda")(module, target)
+    finally:
+        if previous is not None:
+            tvm.register_global_func(hook, previous, override=True)
+    return str(sources[0] if sources else built.inspect_source())

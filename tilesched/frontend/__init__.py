@@ -1,0 +1,1 @@
+"""From a TVM tensor-expression graph to an `Operator`."""

@@ -1,0 +1,202 @@
+"""Read a TE graph into a program with one whole-tensor operation for each stage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te
+
+from tilesched.errors import DeclarationError
+from tilesched.frontend.expressions import ExpressionReader, dtype_of, rounded_to, stored_as
+from tilesched.frontend.stages import Stage, assemble, whole_axis
+from tilesched.ir.dtypes import BITS, INDEX, arithmetic_type, integer_range, is_float, is_integer, is_narrow
+from tilesched.ir.expr import TRUE, ZERO, Call, Const, Expr, Load, Var, cast, select
+from tilesched.ir.program import Axis, Program, identity
+from tilesched.ir.signature import Tensor
+from tilesched.ir.text import unique
+
+# Leaves room for a tile beyond the edge, so that tile arithmetic on a 32-bit extent stays in 32 bits.
+_LARGEST_EXTENT = {"int32": 2**31 - 2**16, "int64": 2**48}
+_COMBINERS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"}
+
+Key = tuple[int, int]
+
+
+def read_graph(inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Program, dict[Any, str]]:
+    """The program, and the name that each TE tensor has in it."""
+    for kind, tensors in (("inputs", inputs), ("outputs", outputs)):
+        if not isinstance(tensors, list | tuple) or not all(isinstance(t, te.Tensor) for t in tensors):
+            raise DeclarationError(f"Operator: the {kind} must be a list of tvm.te tensors.")
+    if not outputs:
+        raise DeclarationError("Operator: there must be at least one output.")
+    if len({_key(tensor) for tensor in inputs}) < len(inputs):
+        raise DeclarationError("Operator: a tensor is listed twice among the inputs.")
+    try:
+        graph = _Graph(inputs, outputs)
+        return graph.program, graph.tensors
+    except RecursionError:
+        raise DeclarationError("Operator: an expression is nested too deeply. Split it into stages.") from None
+
+
+def _key(tensor: Any) -> Key:
+    return hash(tensor.op), tensor.value_index
+
+
+def _producers_first(outputs: Sequence[Any], given: set[Key]) -> list[Any]:
+    order: dict[Key, Any] = {}
+    stack = [(tensor, False) for tensor in reversed(outputs)]
+    while stack:
+        tensor, ready = stack.pop()
+        if _key(tensor) in given or _key(tensor) in order:
+            continue
+        if isinstance(tensor.op, te.PlaceholderOp):
+            raise DeclarationError(f"The graph reads {tensor.op.name}, which is not among the inputs.")
+        if not isinstance(tensor.op, te.ComputeOp):
+            kind = type(tensor.op).__name__.removesuffix("Op").lower()
+            raise DeclarationError(f"{tensor.op.name} is a te.{kind} stage; tilesched reads only te.compute stages.")
+        if ready:
+            order[_key(tensor)] = tensor
+        else:
+            stack += [(tensor, True), *((source, False) for source in reversed(tensor.op.input_tensors))]
+    return list(order.values())
+
+
+class _Graph:
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.names: set[str] = set()
+        self.variables: dict[int, Var] = {}
+        self.held: dict[Key, tuple[Tensor, str]] = {}  # where a tensor's values are, and its declared dtype
+        self.stages: list[Stage] = []
+        self.tensors: dict[Any, str] = {}
+        computed = _producers_first(outputs, {_key(tensor) for tensor in inputs})
+        # Shapes first: a variable that is an extent anywhere is an extent everywhere.
+        declared = {_key(t): self.declare(t) for t in (*inputs, *outputs, *computed) if _key(t) not in self.held}
+        for tensor in computed:
+            self.compute(tensor, declared[_key(tensor)], any(_key(tensor) == _key(output) for output in outputs))
+        results: list[Tensor] = []
+        for tensor in outputs:
+            results.append(
+                self.result(tensor, declared[_key(tensor)], [*results, *(declared[_key(t)] for t in inputs)])
+            )
+        self.program = assemble([declared[_key(t)] for t in inputs], results, self.stages)
+
+    def name(self, wish: str) -> str:
+        self.names.add(name := unique(wish, self.names))
+        return name
+
+    def declare(self, tensor: Any) -> Tensor:
+        name = self.name(str(tensor.op.name))
+
+        def refuse(*_: object) -> Expr:
+            raise DeclarationError(f"The shape of {name} reads a tensor. Extents are integers or te.var.")
+
+        reader = ExpressionReader(name, lambda v: self.variable(v, "size"), refuse)
+        declared = Tensor(name, tuple(map(reader.read, tensor.shape)), dtype_of(tensor.dtype, name))
+        if any(extent.dtype != INDEX or extent.high < 0 for extent in declared.shape):
+            raise DeclarationError(f"The extents of {declared} must be integers, and not negative.")
+        self.held[_key(tensor)], self.tensors[tensor] = (declared, declared.dtype), name
+        return declared
+
+    def variable(self, node: Any, kind: str) -> Var:
+        if hash(node) not in self.variables:
+            name, dtype = str(node.name), dtype_of(node.ty, f"The variable {node.name}")
+            if name in ("out", "stream"):
+                raise DeclarationError(f"A te.var cannot be called {name!r}: a kernel's call has that keyword.")
+            name = unique(name, {variable.name for variable in self.variables.values()})
+            if is_float(dtype):
+                variable = Var(name, "scalar", arithmetic_type(dtype), 0, 0)
+            elif dtype == "bool":
+                raise DeclarationError(f"The variable {name} is a bool. Declare an int32, and compare it with 0.")
+            else:
+                span = (
+                    (0, _LARGEST_EXTENT.get(dtype, integer_range(dtype)[1])) if kind == "size" else integer_range(dtype)
+                )
+                variable = Var(name, kind, INDEX, *span)
+            self.variables[hash(node)] = variable
+        return self.variables[hash(node)]
+
+    def load(self, tensor: Any, indices: list[Expr]) -> Expr:
+        held, declared = self.held[_key(tensor)]
+        if any(index.dtype != INDEX for index in indices):
+            raise DeclarationError(f"An index of {held.name} is not an integer.")
+        value = cast(arithmetic_type(held.dtype), Load(held.name, tuple(indices), held.dtype))
+        return rounded_to(declared, value) if is_integer(declared) else value
+
+    def compute(self, tensor: Any, declared: Tensor, is_output: bool) -> None:
+        axes: dict[int, Axis] = {}
+
+        def variable(node: Any) -> Expr:
+            return axes[hash(node)].var if hash(node) in axes else self.variable(node, "scalar")
+
+        def add_axis(node: Any, start: Expr, size: Expr, reduced: bool) -> None:
+            name = unique(str(node.var.name), {axis.var.name for axis in axes.values()})
+            axes[hash(node.var)] = whole_axis(name, start, size, reduced)
+
+        reader = ExpressionReader(declared.name, variable, self.load)
+        for node, extent in zip(tensor.op.axis, declared.shape, strict=True):
+            add_axis(node, ZERO, extent, False)
+        body = tensor.op.body[tensor.value_index]
+        if not isinstance(body, te.Reduce):
+            self.stages.append(Stage(declared, tuple(axes.values()), stored_as(declared.dtype, reader.read(body))))
+            return
+        for node in body.axis:
+            add_axis(node, reader.read(node.dom.min), reader.read(node.dom.extent), True)
+        combiner = _combiner(body, declared)
+        dtype = _accumulator_type(declared.dtype, combiner)
+        name = self.name(f"{declared.name}_accumulator") if is_output and dtype != declared.dtype else declared.name
+        value, condition = reader.read(body.source[body.value_index]), reader.read(body.condition)
+        if condition is not TRUE:
+            value = select(condition, value, identity(combiner, dtype))
+        accumulator = Tensor(name, declared.shape, dtype)
+        self.held[_key(tensor)] = accumulator, declared.dtype
+        if not len(body.axis):
+            self.stages.append(Stage(accumulator, tuple(axes.values()), stored_as(dtype, value)))
+        else:
+            self.stages.append(Stage(accumulator, tuple(axes.values()), value, combiner))
+
+    def result(self, tensor: Any, declared: Tensor, taken: list[Tensor]) -> Tensor:
+        """The output for `tensor`, with a stage of its own if its values are held in some other buffer."""
+        if declared in taken:
+            declared = Tensor(self.name(declared.name), declared.shape, declared.dtype)
+        if self.held[_key(tensor)][0] != declared:
+            source = next((stage for stage in self.stages if stage.tensor == self.held[_key(tensor)][0]), None)
+            names = [a.var.name for a in source.axes] if source else [f"i{d}" for d in range(len(declared.shape))]
+            axes = tuple(whole_axis(name, ZERO, n) for name, n in zip(names, declared.shape, strict=False))
+            value = self.load(tensor, [axis.var for axis in axes])
+            self.stages.append(Stage(declared, axes, stored_as(declared.dtype, value)))
+        return declared
+
+
+def _accumulator_type(dtype: str, combiner: str) -> str:
+    if is_narrow(dtype):
+        return "float32"
+    return "int32" if is_integer(dtype) and BITS[dtype] < 32 and combiner in ("add", "mul") else dtype
+
+
+def _combiner(reduction: Any, declared: Tensor) -> str:
+    """Reducers of several values are read where the values do not interact."""
+    reducer, position = reduction.combiner, reduction.value_index
+    result = reducer.result[position]
+    combiner = _COMBINERS.get(type(result).__name__)
+    operands = {hash(reducer.lhs[position]), hash(reducer.rhs[position])}
+    if combiner is None or {hash(result.a), hash(result.b)} != operands or len(reduction.init):
+        raise DeclarationError(
+            f"{declared.name} uses a reducer that tilesched cannot read (such as argmax, or one with init=). "
+            "It reads sums, products, maxima, minima, any and all."
+        )
+    if declared.dtype == "bool":
+        combiner = {"max": "or", "add": "or", "min": "and", "mul": "and"}.get(combiner, combiner)
+    start = ExpressionReader(declared.name, lambda _: ZERO, lambda *_: ZERO).read(reducer.identity_element[position])
+    while isinstance(start, Call) and start.op == "cast":
+        start = start.args[0]
+    neutral = identity(combiner, declared.dtype)
+    assert isinstance(neutral, Const)
+    # TE starts a maximum from the least finite value, where tilesched starts from minus infinity.
+    extreme = (
+        isinstance(start, Const)
+        and is_float(declared.dtype)
+        and abs(start.value) >= 240
+        and start.value * neutral.value > 1e30
+    )
+    if start is not neutral and not extreme:
+        raise DeclarationError(f"The reducer of {declared.name} does not start from its identity, {neutral.value}.")
+    return combiner

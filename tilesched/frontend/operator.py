@@ -1,0 +1,111 @@
+"""`Operator`: what to compute, with nothing about how."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tilesched.errors import DeclarationError
+from tilesched.frontend.stages import Stage, assemble, rebuild, whole_axis
+from tilesched.ir.dtypes import BITS
+from tilesched.ir.expr import Expr, Var, const
+from tilesched.ir.printer import show_program
+from tilesched.ir.program import Program, identity
+from tilesched.ir.serialize import ExprTable, read_table
+from tilesched.ir.signature import Signature, Tensor
+
+
+class Operator:
+    """The TE graph from `inputs` to `outputs`. Profilers and logs show `name`, by default the first output's."""
+
+    program: Program
+    name: str
+    tensor_names: dict[Any, str]
+    """The name of each TE tensor; repeated names get a number."""
+
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], name: str | None = None) -> None:
+        from tilesched.frontend.graph import read_graph  # only declaring needs TVM
+
+        self.program, self.tensor_names = read_graph(inputs, outputs)
+        self.name = str(name or self.signature.outputs[0].name)
+
+    @classmethod
+    def _of(cls, program: Program, name: str) -> Operator:
+        operator = cls.__new__(cls)
+        operator.program, operator.name, operator.tensor_names = program, name, {}
+        return operator
+
+    @property
+    def signature(self) -> Signature:
+        return self.program.signature
+
+    def at(self, sizes: Mapping[str, int]) -> Operator:
+        """This operator with constants for the symbolic extents named."""
+        values = {variable: const(value, variable.dtype) for variable, value in self.signature.named(sizes).items()}
+        return self._of(rebuild(self.program, values), self.name) if values else self
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of the structure, whatever the tensors, axes and variables are called."""
+        numbered: dict[Var, Expr] = {
+            v: Var(f"v{n}", v.kind, v.dtype, v.least, v.greatest) for n, v in enumerate(self.signature.variables)
+        }
+        anonymous = self._of(rebuild(self.program, numbered, anonymous=True), "")
+        return hashlib.sha256(json.dumps(anonymous.to_json()).encode()).hexdigest()[:20]
+
+    def to_json(self) -> dict[str, Any]:
+        table = ExprTable()
+
+        def tensor(t: Tensor) -> dict[str, Any]:
+            return {"name": t.name, "dtype": t.dtype, "shape": [table.add(extent) for extent in t.shape]}
+
+        inputs = [tensor(t) for t in self.signature.inputs]
+        stages = [
+            tensor(self.program.by_name[op.name])
+            | {
+                "axes": [[axis.var.name, table.add(axis.start), table.add(axis.size)] for axis in op.axes],
+                "value": table.add(op.value),
+                "combiner": op.combiner,
+            }
+            for op in self.program.operations.values()
+        ]
+        outputs = [t.name for t in self.signature.outputs]
+        return {"name": self.name, "inputs": inputs, "stages": stages, "outputs": outputs, "expressions": table.rows}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Operator:
+        try:
+            table = read_table(data["expressions"])
+
+            def tensor(entry: Mapping[str, Any]) -> Tensor:
+                if entry["dtype"] not in BITS:
+                    raise ValueError(f"unknown dtype {entry['dtype']!r}")
+                return Tensor(str(entry["name"]), tuple(table[n] for n in entry["shape"]), entry["dtype"])
+
+            stages = {}
+            for entry in data["stages"]:
+                result, combiner = tensor(entry), entry["combiner"]
+                if combiner is not None:
+                    identity(combiner, result.dtype)  # rejects an unknown one
+                axes = [
+                    whole_axis(str(name), table[start], table[size], d >= len(result.shape))
+                    for d, (name, start, size) in enumerate(entry["axes"])
+                ]
+                stages[result.name] = Stage(result, tuple(axes), table[entry["value"]], combiner)
+            outputs = [stages[name].tensor for name in data["outputs"]]
+            return cls._of(assemble([*map(tensor, data["inputs"])], outputs, [*stages.values()]), str(data["name"]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise DeclarationError(f"Not a serialised operator ({type(error).__name__}: {error}).") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operator.from_json, (self.to_json(),)
+
+    def __str__(self) -> str:
+        return show_program(self.program)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, tensors)) for tensors in (self.signature.inputs, self.signature.outputs))
+        return f"{self.name}({inputs}) -> {outputs}"

@@ -1,0 +1,110 @@
+"""A declaration as a list of stages, and the program that it starts as."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilesched.errors import DeclarationError
+from tilesched.ir.dtypes import INDEX
+from tilesched.ir.expr import FALSE, TRUE, Call, Const, Expr, Load, Sum, Var, all_of, call, less
+from tilesched.ir.program import Axis, Buffer, Operation, Program
+from tilesched.ir.regions import cover, spans_of
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.signature import Signature, Tensor
+from tilesched.ir.text import show
+
+
+@dataclass(frozen=True)
+class Stage:
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+    value: Expr
+    combiner: str | None = None
+
+
+def whole_axis(name: str, start: Expr, size: Expr, reduced: bool = False) -> Axis:
+    var = Var(name, "axis", INDEX, start.low, max((start + size).high - 1, start.low))
+    return Axis(var, start, size, (start + size,), reduced)
+
+
+def assemble(inputs: Sequence[Tensor], outputs: Sequence[Tensor], stages: Sequence[Stage]) -> Program:
+    """Stages that no output needs are dropped."""
+    needed, body = {tensor.name for tensor in outputs}, []
+    for stage in reversed(stages):
+        if stage.tensor.name in needed:
+            body.append(Operation(stage.tensor.name, stage.axes, stage.value, stage.combiner))
+            needed.update(body[-1].sources)
+    body.reverse()
+    tensors = {t.name: t for t in (*inputs, *(stage.tensor for stage in stages if stage.tensor.name in needed))}
+    expressions = [extent for tensor in tensors.values() for extent in tensor.shape]
+    expressions += [
+        e for op in body for e in (*(axis.limits[0] for axis in op.axes), *(a.start for a in op.axes), op.value)
+    ]
+    variables = [v for e in expressions for v in sorted(e.variables, key=lambda v: v.name) if v.kind != "axis"]
+    requirements = dict(pair for op in body for pair in _requirements(op, tensors))
+    signature = Signature(tuple(inputs), tuple(outputs), tuple(dict.fromkeys(variables)), tuple(requirements.items()))
+    return Program(signature, tuple(Buffer(t.name, t.shape, t.dtype) for t in tensors.values()), tuple(body))
+
+
+def rebuild(program: Program, values: Mapping[Var, Expr], anonymous: bool = False) -> Program:
+    """An unscheduled program with `values` for some variables, and optionally with numbers for names."""
+    names = {b.name: f"t{n}" if anonymous else b.name for n, b in enumerate(program.buffers)}
+
+    def tensor(old: Tensor) -> Tensor:
+        return Tensor(names[old.name], tuple(substitute(extent, values) for extent in old.shape), old.dtype)
+
+    def changer(known: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
+        return lambda e: rewrite_loads(substitute(e, known), lambda x: Load(names[x.buffer], x.indices, x.dtype))
+
+    stages = []
+    for op in program.operations.values():
+        known, axes = dict(values), []
+        for n, axis in enumerate(op.axes):
+            axis = axis.changed(changer(known))
+            axes.append(whole_axis(f"i{n}" if anonymous else axis.var.name, axis.start, axis.size, axis.reduced))
+            known[axis.var] = axes[-1].var
+        stages.append(Stage(tensor(program.by_name[op.name]), tuple(axes), changer(known)(op.value), op.combiner))
+    signature = program.signature
+    return assemble([*map(tensor, signature.inputs)], [*map(tensor, signature.outputs)], stages)
+
+
+def _requirements(op: Operation, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Expr, str]]:
+    """Conditions under which the reads that always happen stay inside their tensors."""
+    spans = spans_of(op, ())
+    if any(not (axis.start.variables | axis.size.variables).isdisjoint(spans) for axis in op.axes):
+        return
+    idle = call("not", all_of(less(0, axis.size) for axis in op.axes))
+    for load in _certain_reads(op.value):
+        tensor = tensors[load.buffer]
+        for index, extent in zip(load.indices, tensor.shape, strict=True):
+            if not _fills_its_span(index) or (span := cover(index, spans)) is None:
+                continue
+            safe = call("or", idle, all_of([less(-1, span.start), less(span.start + span.size - 1, extent)]))
+            fault = f"{op.name} reads {show(load)} outside {tensor}"
+            if safe is FALSE:
+                raise DeclarationError(
+                    f"{fault}: {show(index)} runs from {show(span.start)} to {show(span.start + span.size - 1)}."
+                )
+            if safe is not TRUE and not loads(safe):
+                yield safe, fault
+
+
+def _certain_reads(root: Expr) -> Iterator[Load]:
+    seen, stack = set(), [root]
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            if isinstance(node, Load):
+                yield node
+            conditional = isinstance(node, Call) and node.op in ("select", "and", "or")
+            stack += node.children[:1] if conditional else node.children
+
+
+def _fills_its_span(index: Expr) -> bool:
+    """Whether `index` certainly reaches both ends of the span that covers it."""
+    match index:
+        case Sum(terms):
+            distinct = sum(len(term.variables) for term, _ in terms) == len(index.variables)
+            return distinct and all(_fills_its_span(term) for term, _ in terms)
+        case Call("floordiv", (inner, Const())):
+            return _fills_its_span(inner)
+    return isinstance(index, Var | Const)

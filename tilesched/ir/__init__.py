@@ -1,0 +1,1 @@
+"""Expressions, tile programs, layouts, and the interpreter that gives them their meaning."""

@@ -1,0 +1,101 @@
+"""Element types: their names, sizes and NumPy counterparts."""
+
+from typing import Any
+
+import numpy as np
+
+from tilesched.errors import ArgumentError
+
+INDEX = "index"
+"""Integers in expressions are unbounded; code generation picks a width from their range."""
+
+BITS = {
+    "bool": 8,
+    "int8": 8,
+    "uint8": 8,
+    "int16": 16,
+    "uint16": 16,
+    "int32": 32,
+    "uint32": 32,
+    "int64": 64,
+    "float8_e4m3fn": 8,
+    "float8_e5m2": 8,
+    "float16": 16,
+    "bfloat16": 16,
+    "float32": 32,
+    "float64": 64,
+}
+
+MANTISSA_BITS = {
+    "float8_e5m2": 2,
+    "float8_e4m3fn": 3,
+    "bfloat16": 7,
+    "float16": 10,
+    "float32": 23,
+    "float64": 52,
+}
+
+# Conversions to the 8-bit floats saturate (PTX ISA, "cvt": .satfinite is mandatory for them).
+SATURATES_AT = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "float8_e4m3": "float8_e4m3fn",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+}
+
+
+def canonical(dtype: object) -> str:
+    """The name of a dtype given as a string, or as a NumPy, PyTorch or TVM object."""
+    name = getattr(dtype, "__name__", None) or str(dtype)
+    name = name.strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in BITS:
+        raise ArgumentError(f"dtype {name!r} is not supported. Use one of: {', '.join(BITS)}.")
+    return name
+
+
+def size_of(dtype: str) -> int:
+    return BITS[dtype] // 8
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in MANTISSA_BITS
+
+
+def is_narrow(dtype: str) -> bool:
+    """Narrow floats are only stored; arithmetic on them happens in float32."""
+    return is_float(dtype) and BITS[dtype] < 32
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype == INDEX or "int" in dtype
+
+
+def arithmetic_type(dtype: str) -> str:
+    """The type in which expressions compute with elements of `dtype`."""
+    return "float32" if is_narrow(dtype) else INDEX if is_integer(dtype) else dtype
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    if dtype == "bool":
+        return 0, 1
+    bits = BITS.get(dtype, 64)
+    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    if dtype == "bfloat16" or dtype.startswith("float8"):
+        import ml_dtypes  # takes a second, which float16 users need not pay
+
+        return np.dtype(getattr(ml_dtypes, dtype))
+    return np.dtype("int64" if dtype == INDEX else dtype)

@@ -1,0 +1,99 @@
+"""The value of an expression, over Python numbers or broadcast NumPy arrays."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilesched.ir.dtypes import INDEX, SATURATES_AT, is_float, is_narrow, numpy_type
+from tilesched.ir.expr import Call, Const, Expr, Load, Sum, Var
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.asarray(x).dtype])(x)
+
+
+def _nonzero(divisor: Any) -> Any:
+    """Lanes that a condition masks may divide by zero."""
+    return divisor + (divisor == 0)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in "exp exp2 log log2 log10 log1p sqrt abs floor ceil trunc".split()},
+    **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh fmod hypot copysign".split()},
+    **{name: getattr(np, "arc" + name[1:]) for name in "asin acos atan atan2 asinh acosh atanh".split()},
+    "erf": _erf,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "round": np.rint,
+    "pow": np.power,
+}
+"""Functions of floats. Each has the name of its C counterpart, except `abs` and `round` (ties to even)."""
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in "add sub mul lt le eq ne".split()},
+    "div": np.divide,
+    "floordiv": lambda a, b: a // _nonzero(b),
+    "mod": lambda a, b: a % _nonzero(b),
+    "min": np.fmin,  # like the GPU's, these ignore a NaN
+    "max": np.fmax,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "isnan": np.isnan,
+    "select": np.where,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+}
+
+Reader = Callable[[Load, list[Any]], Any]
+
+
+def held_as(dtype: str, exact: bool = False) -> np.dtype[Any]:
+    """The NumPy type in which values of `dtype` are computed."""
+    if is_float(dtype):
+        return np.dtype("float64" if exact or dtype == "float64" else "float32")
+    return np.dtype("bool" if dtype == "bool" else "int64")
+
+
+def convert(value: Any, dtype: str, exact: bool = False) -> Any:
+    """Round or wrap `value` to `dtype`. With `exact`, floats stay unrounded in float64."""
+    value = np.asarray(value)
+    if is_narrow(dtype) and not exact:
+        if limit := SATURATES_AT.get(dtype):
+            value = np.clip(value, -limit, limit)
+        value = value.astype("float32").astype(numpy_type(dtype))
+    elif not is_float(dtype):
+        value = value.astype(numpy_type(dtype))
+    return value.astype(held_as(dtype, exact), copy=False)
+
+
+def evaluate(e: Expr, values: Mapping[Var, Any], read: Reader | None = None, exact: bool = False) -> Any:
+    done: dict[Expr, Any] = {}
+
+    def visit(node: Expr) -> Any:
+        if node not in done:
+            done[node] = compute(node)
+        return done[node]
+
+    def compute(node: Expr) -> Any:
+        match node:
+            case Const(value, dtype):
+                return held_as(dtype, exact).type(value) if is_float(dtype) else value
+            case Var(dtype=dtype):
+                return convert(values[node], dtype, exact) if is_float(dtype) else values[node]
+            case Sum(terms, offset):
+                return sum((visit(term) * factor for term, factor in terms), offset)
+            case Call("cast", (source,), dtype):
+                same = dtype == INDEX and source.dtype != "bool" and not is_float(source.dtype)
+                return visit(source) if same else convert(visit(source), dtype, exact)
+            case Call(op, args):
+                return (OPERATORS.get(op) or FUNCTIONS[op])(*map(visit, args))
+        assert isinstance(node, Load) and read is not None
+        return read(node, [visit(index) for index in node.indices])
+
+    return visit(e)

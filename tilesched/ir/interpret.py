@@ -1,0 +1,151 @@
+"""Run a tile program in NumPy: all of it, or only what a region of one output depends on."""
+
+import math
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesched.ir.contraction import contraction
+from tilesched.ir.demand import Box, demand
+from tilesched.ir.dtypes import is_float
+from tilesched.ir.evaluate import OPERATORS, convert, evaluate, held_as
+from tilesched.ir.expr import Expr, Load, Var
+from tilesched.ir.program import Alloc, Body, For, Operation, Program, identity
+from tilesched.ir.signature import Values
+from tilesched.ir.storage import place
+
+_POINTS_AT_ONCE = 1 << 24  # bounds the memory of a reduction that is no matrix product
+_REDUCERS: dict[str, np.ufunc] = {**OPERATORS, "add": np.add, "mul": np.multiply}  # type: ignore[dict-item]
+
+
+@dataclass
+class _Tile:
+    data: NDArray[Any]
+    origin: tuple[int, ...]
+
+
+def run(
+    program: Program,
+    inputs: Sequence[NDArray[Any]],
+    values: Values,
+    wanted: Mapping[str, Box] | None = None,
+    exact: bool = False,
+) -> dict[str, NDArray[Any]]:
+    """The `wanted` box of each buffer named (by default, all of each output), in float32, float64 or int64."""
+    if wanted is None:
+        wanted = {t.name: tuple(range(n) for n in t.shape_at(values)) for t in program.signature.outputs}
+    machine = _Machine(program, exact)
+    for tensor, array in zip(program.signature.inputs, inputs, strict=True):
+        machine.tiles[tensor.name] = _Tile(array, (0,) * array.ndim)
+    pieces, boxes = demand(program, place(program), values, wanted)
+    for name, box in boxes.items():
+        if name not in machine.tiles:
+            machine.allocate(name, [span.start for span in box], [len(span) for span in box])
+    with np.errstate(all="ignore"):
+        for body, bound in pieces:
+            machine.execute(body, bound)
+    results = {}
+    for name, box in wanted.items():
+        tile = machine.tiles[name]
+        part = (slice(span.start - at, span.stop - at) for span, at in zip(box, tile.origin, strict=True))
+        results[name] = tile.data[(*part, ...)]
+    return results
+
+
+class _Machine:
+    def __init__(self, program: Program, exact: bool) -> None:
+        self.program, self.exact = program, exact
+        self.tiles: dict[str, _Tile] = {}
+
+    def allocate(self, name: str, origin: Sequence[int], shape: Sequence[int]) -> None:
+        """New storage holds NaN, so that reading what was never written shows."""
+        dtype = self.program.by_name[name].dtype
+        data = np.full(shape, np.nan if is_float(dtype) else 0, held_as(dtype, self.exact))
+        self.tiles[name] = _Tile(data, tuple(origin))
+
+    def value(self, e: Expr, values: Mapping[Var, Any]) -> Any:
+        return evaluate(e, values, self.read, self.exact)
+
+    def read(self, load: Load, indices: list[Any]) -> Any:
+        """Indices outside the storage belong to masked points, and give NaN or 0."""
+        tile, dtype = self.tiles[load.buffer], held_as(load.dtype, self.exact)
+        nothing = dtype.type(np.nan if is_float(load.dtype) else 0)
+        local = [np.asarray(index) - at for index, at in zip(indices, tile.origin, strict=True)]
+        if tile.data.size == 0:
+            return np.full(np.broadcast_shapes(*(index.shape for index in local)), nothing)
+        clipped = [np.clip(index, 0, n - 1) for index, n in zip(local, tile.data.shape, strict=True)]
+        data = np.asarray(tile.data[tuple(clipped)]).astype(dtype)
+        for index, inside in zip(local, clipped, strict=True):
+            if (outside := index != inside).any():
+                data = np.where(outside, nothing, data)
+        return data
+
+    def execute(self, body: Body, values: Values) -> None:
+        for node in body:
+            match node:
+                case Alloc(name, origin, shape):
+                    self.allocate(name, *([int(self.value(e, values)) for e in es] for es in (origin, shape)))
+                case For(inner, var, stop, start):
+                    for i in range(int(self.value(start, values)), int(self.value(stop, values))):
+                        self.execute(inner, {**values, var: i})
+                case Operation():
+                    self.operate(node, values)
+
+    def operate(self, op: Operation, values: Values) -> None:
+        tile, values, part = self.tiles[op.name], dict(values), []
+        for d, axis in enumerate(op.spatial):
+            start, at = int(self.value(axis.start, values)), tile.origin[d]
+            ends = [start + self.value(axis.size, values), *(self.value(e, values) for e in axis.limits)]
+            first, stop = max(start, at, 0), int(min(*ends, at + tile.data.shape[d]))
+            if first >= stop:
+                return
+            values[axis.var] = _along(d, len(op.axes), first, stop)
+            part.append(slice(first - at, stop - at))
+        target = tile.data[(*part, ...)]
+        if op.combiner is None:
+            target[...] = self.value(op.value, values)
+            return
+        dtype = self.program.by_name[op.name].dtype
+        neutral = self.value(identity(op.combiner, dtype), {})
+        total = neutral if self.value(op.fresh, values) else target
+        for partial in self.partial_results(op, values, target.shape, neutral):
+            total = _REDUCERS[op.combiner](total, partial)
+        target[...] = convert(total, dtype, self.exact)
+
+    def partial_results(self, op: Operation, values: Values, shape: tuple[int, ...], neutral: Any) -> Iterator[Any]:
+        """Reductions over successive pieces of the reduced axes, whose bounds may vary with the others."""
+        assert op.combiner
+        rank, valid, extents = len(op.axes), np.ones((1,) * len(op.axes), bool), []
+        for d, axis in enumerate(op.reduced, len(shape)):
+            start = self.value(axis.start, values)
+            stop = start + self.value(axis.size, values)
+            for limit in axis.limits:
+                stop = np.minimum(stop, self.value(limit, values))
+            extents.append(max(int(np.max(stop - start)), 0))
+            values[axis.var] = start + _along(d, rank, 0, extents[-1])
+            valid = valid & (values[axis.var] < stop)
+        if 0 in extents:
+            return
+        if (product := contraction(op)) and valid.all():
+            letters, full = string.ascii_letters[:rank], (*shape, *extents)
+            a, b = (np.array(self.value(x, values), ndmin=rank) for x in (product.a, product.b))
+            a = np.broadcast_to(a, [n if d >= len(shape) else a.shape[d] for d, n in enumerate(full)])
+            names = ["".join(c for c, n in zip(letters, x.shape, strict=True) if n > 1) for x in (a, b)]
+            kept = [c for c in letters[: len(shape)] if c in "".join(names)]
+            result = np.einsum(f"{names[0]},{names[1]}->{''.join(kept)}", a.squeeze(), b.squeeze(), optimize=True)
+            yield np.reshape(result, [n if c in kept else 1 for c, n in zip(letters, shape, strict=False)])
+            return
+        outer = op.reduced[0].var
+        piece = max(_POINTS_AT_ONCE // math.prod([*shape, *extents[1:]]), 1)
+        for first in range(0, extents[0], piece):
+            cut = (*[slice(None)] * len(shape), slice(first, first + piece))
+            terms = np.where(valid[cut], self.value(op.value, {**values, outer: values[outer][cut]}), neutral)
+            yield _REDUCERS[op.combiner].reduce(terms, axis=tuple(range(len(shape), rank)))
+
+
+def _along(dimension: int, rank: int, start: int, stop: int) -> NDArray[Any]:
+    return np.arange(start, stop).reshape([-1 if d == dimension else 1 for d in range(rank)])

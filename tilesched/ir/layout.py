@@ -1,0 +1,188 @@
+"""Where a tile's elements are: in which thread and register, or at which byte of shared memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesched.ir.dtypes import size_of
+from tilesched.ir.evaluate import evaluate
+from tilesched.ir.expr import ZERO, Expr, Var, all_of, call, const, counter, less, weighted_sum
+from tilesched.ir.program import Buffer
+
+WARP_SIZE = 32
+LANE = counter("lane", "thread", WARP_SIZE)
+SWIZZLES = (0, 32, 64, 128)
+ATOM_ROWS = 8  # a swizzle repeats after this many rows, and the tensor cores read rows in such groups
+_UNIT = 16  # the bytes that a swizzle keeps together
+
+Offset = tuple[int, ...]
+Placement = tuple[tuple[int | None, int], ...]
+"""How an operation indexes a buffer: for each dimension, the axis (if any) and a constant added to it."""
+
+
+def warp_index(warps: int) -> Var:
+    """The warp's number within its role."""
+    return counter("warp", "thread", warps)
+
+
+@dataclass(frozen=True)
+class RegisterLayout:
+    """Register `r` of a thread holds the element at `thread + registers[r]`. Threads may hold the same."""
+
+    warps: int
+    thread: tuple[Expr, ...]
+    registers: tuple[Offset, ...]
+
+    @cached_property
+    def positions(self) -> NDArray[Any]:
+        """`thread` as numbers, indexed by dimension, warp and lane."""
+        values = {warp_index(self.warps): np.arange(self.warps)[:, None], LANE: np.arange(WARP_SIZE)}
+        shape = (self.warps, WARP_SIZE)
+        return np.array([np.broadcast_to(evaluate(e, values), shape) for e in self.thread]).reshape(-1, *shape)
+
+    def _placed(self, placement: Placement) -> tuple[tuple[Expr, ...], list[Offset]]:
+        thread = tuple(ZERO if axis is None else self.thread[axis] for axis, _ in placement)
+        return thread, [
+            tuple(shift + (0 if axis is None else r[axis]) for axis, shift in placement) for r in self.registers
+        ]
+
+    def of_buffer(self, placement: Placement) -> RegisterLayout:
+        """The layout that a buffer needs, for an operation with this layout to reach it by `placement`."""
+        thread, offsets = self._placed(placement)
+        return RegisterLayout(self.warps, thread, tuple(dict.fromkeys(offsets)))
+
+    def of_operation(self, placement: Placement, sizes: Sequence[int]) -> RegisterLayout:
+        """The layout of an operation on axes of `sizes` that reaches a buffer with this layout by `placement`."""
+        found = {axis: (d, shift) for d, (axis, shift) in enumerate(placement) if axis is not None}
+        thread = tuple(self.thread[found[a][0]] if a in found else ZERO for a in range(len(sizes)))
+        windows = [(shift, 1 if axis is None else sizes[axis]) for axis, shift in placement]
+        inside = [
+            r
+            for r in self.registers
+            if all(
+                at - e.high <= x < at + size - e.low for x, e, (at, size) in zip(r, self.thread, windows, strict=True)
+            )
+        ]
+        offsets = [tuple(r[found[a][0]] - found[a][1] if a in found else 0 for a in range(len(sizes))) for r in inside]
+        return RegisterLayout(self.warps, thread, tuple(offsets))
+
+    def locate(self, placement: Placement, held: RegisterLayout) -> list[int] | None:
+        """For each register of this operation, the register of a buffer that it reaches, if the thread has it."""
+        thread, offsets = self._placed(placement)
+        numbers = {offset: n for n, offset in enumerate(held.registers)}
+        if thread != held.thread or any(offset not in numbers for offset in offsets):
+            return None
+        return [numbers[offset] for offset in offsets]
+
+    def butterfly(self, reduced: Sequence[int]) -> list[int] | None:
+        """The lane distances whose shuffles complete a reduction over the dimensions `reduced`, if any do."""
+        along = self.positions[list(reduced)]
+        others = np.delete(self.positions, list(reduced), axis=0)
+        distances = []
+        for distance in (1, 2, 4, 8, 16):
+            partner = np.arange(WARP_SIZE) ^ distance
+            if (along != along[..., partner]).any():
+                if (others != others[..., partner]).any():
+                    return None
+                distances.append(distance)
+        return distances if (along == along[:, :1]).all() else None
+
+    def first_holder(self, dimensions: Sequence[int]) -> Expr:
+        """True in one of each set of threads that hold the same indices along `dimensions`."""
+        positions, conditions = self.positions[list(dimensions)], []
+        for index, line in ((LANE, positions[:, 0, :]), (warp_index(self.warps), positions[:, :, 0])):
+            firsts = {tuple(column): n for n, column in reversed(list(enumerate(line.T)))}
+            if len(firsts) < line.shape[1]:
+                mask = const(sum(1 << n for n in firsts.values()))
+                conditions.append(less(0, call("shr", mask, index) % 2))
+        return all_of(conditions)
+
+
+def coalesced_layout(shape: Sequence[int], warps: int) -> RegisterLayout:
+    """Neighbouring threads hold neighbouring elements. Where the tile runs out, threads lie beyond its edge."""
+    digits = [(LANE // 2**bit % 2, 2) for bit in range(5)]
+    stride = 1
+    for prime in range(2, warps + 1):
+        while warps % (stride * prime) == 0:
+            digits.append((warp_index(warps) // stride % prime, prime))
+            stride *= prime
+    thread, spread = [ZERO] * len(shape), [1] * len(shape)
+    wide = [d for d, size in enumerate(shape) if size > 1]
+    for digit, base in digits if wide else ():
+        d = next((d for d in reversed(wide) if spread[d] < shape[d]), wide[0])
+        thread[d], spread[d] = thread[d] + digit * spread[d], spread[d] * base  # type: ignore[call-overload]
+    offsets = itertools.product(*(range(0, size, step) for size, step in zip(shape, spread, strict=True)))
+    return RegisterLayout(warps, tuple(thread), tuple(offsets))
+
+
+def fragment_layout(shape: Sequence[int], warps: int, rows: int, columns: int) -> RegisterLayout:
+    """Tensor-core fragments over two dimensions (PTX ISA, "Register Fragments"): 16 rows to a warp,
+    in which a thread has two neighbouring columns of every 8, in two rows 8 apart."""
+    thread = [ZERO if d not in (rows, columns) else LANE % 4 * 2 for d in range(len(shape))]
+    thread[rows] = warp_index(warps) * 16 + LANE // 4
+    outer = [range(1 if d in (rows, columns) else size) for d, size in enumerate(shape)]
+    steps = range(0, shape[rows], 16 * warps), range(0, shape[columns], 8), (0, 8), (0, 1)
+    registers = []
+    for *offset, row, column, down, right in itertools.product(*outer, *steps):
+        offset[rows], offset[columns] = row + down, column + right
+        registers.append(tuple(offset))
+    return RegisterLayout(warps, tuple(thread), tuple(registers))
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """The layout that TMA writes and the tensor cores read (PTX ISA, "Shared Memory Matrix Layout").
+
+    The last dimension is cut into *panels* as wide as the swizzle, 16 bytes for none. A panel holds all
+    rows one after another, the 16-byte units of each row permuted by the row's number.
+    """
+
+    shape: tuple[int, ...]
+    element: int
+    swizzle: int
+
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Sequence[int]) -> SharedLayout:
+        element, shape = size_of(buffer.dtype), tuple(shape) or (1,)
+        widest = max(width for width in SWIZZLES if not width or shape[-1] * element % width == 0)
+        return cls(shape, element, widest if buffer.swizzle is None else buffer.swizzle)
+
+    @property
+    def pitch(self) -> int:
+        """Bytes from one row of a panel to the next."""
+        return self.swizzle or _UNIT
+
+    @property
+    def panel_columns(self) -> int:
+        return self.pitch // self.element
+
+    @property
+    def panel_bytes(self) -> int:
+        return -(-math.prod(self.shape[:-1]) // ATOM_ROWS) * ATOM_ROWS * self.pitch
+
+    @property
+    def alignment(self) -> int:
+        return ATOM_ROWS * self.pitch
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.shape[-1] // self.panel_columns) * self.panel_bytes
+
+    def row(self, indices: Sequence[Expr]) -> Expr:
+        return weighted_sum((index, math.prod(self.shape[d + 1 : -1])) for d, index in enumerate(indices[:-1]))
+
+    def offset(self, indices: Sequence[Expr], swizzled: bool = True) -> Expr:
+        """The byte offset of an element. Hardware that applies the swizzle itself takes the unswizzled one."""
+        row, column = self.row(indices), (indices[-1] if indices else ZERO) * self.element
+        unit = column % self.pitch // _UNIT
+        if swizzled:
+            unit = call("bitxor", unit, row * self.pitch // 128 % (self.pitch // _UNIT))
+        return column // self.pitch * self.panel_bytes + row * self.pitch + unit * _UNIT + column % _UNIT

@@ -1,0 +1,79 @@
+"""Programs as indented text."""
+
+from collections.abc import Iterator, Mapping
+
+from tilesched.ir.contraction import kind_of
+from tilesched.ir.expr import FALSE, ONE, TRUE, ZERO, Load
+from tilesched.ir.program import Alloc, Axis, Body, Buffer, For, If, Let, Nest, Operation, Program, Statement
+from tilesched.ir.storage import place
+from tilesched.ir.task import Task
+from tilesched.ir.text import show
+
+_REDUCTIONS = {"add": "sum", "mul": "product", "and": "all", "or": "any"}
+
+
+def show_program(program: Program) -> str:
+    signature = program.signature
+    lines = [f"input {tensor}" for tensor in signature.inputs] + [f"output {tensor}" for tensor in signature.outputs]
+    temporary = [b for b in program.buffers if b.memory == "global" and b.name in program.operations]
+    lines += [f"workspace {buffer}" for buffer in temporary if not program.is_output(buffer.name)]
+    for role in program.roles:
+        lines.append(f"role {role.name}: {role.warps} warps" + f", {role.registers} registers" * bool(role.registers))
+    return "\n".join([*lines, *show_body(place(program), program.by_name)])
+
+
+def show_body(body: Body, buffers: Mapping[str, Buffer], depth: int = 0) -> Iterator[str]:
+    for node in body:
+        yield "  " * depth + _line(node, buffers)
+        if isinstance(node, Nest):
+            yield from show_body(node.body, buffers, depth + 1)
+
+
+def _line(node: Statement, buffers: Mapping[str, Buffer]) -> str:
+    match node:
+        case For(_, var, stop, start, step, kind):
+            bounds = [start, stop, step] if step is not ONE else [start, stop] if start is not ZERO else [stop]
+            notes = (
+                [kind] * (kind != "serial")
+                + ["persistent"] * node.persistent
+                + [f"bands of {node.band}"] * bool(node.band)
+            )
+            return f"for {var.name} in range({', '.join(map(show, bounds))}):" + _comment(notes)
+        case If(_, condition):
+            return f"if {show(condition)}:"
+        case Let(var, value):
+            return f"{var.name} = {show(value)}"
+        case Alloc(name, _, shape):
+            buffer = buffers[name]
+            notes = [f"{buffer.stages} stages"] * (buffer.stages > 1) + [f"swizzle {buffer.swizzle}"] * (
+                buffer.swizzle is not None
+            )
+            return f"{buffer.memory} {name}: {buffer.dtype}[{', '.join(map(show, shape))}]" + _comment(notes)
+        case Operation():
+            return _operation(node)
+    return str(node)
+
+
+def _operation(op: Operation) -> str:
+    target = show(op.target if isinstance(op, Task) else Load(op.name, tuple(axis.var for axis in op.spatial), ""))
+    value = show(op.value)
+    if op.combiner:
+        previous = (
+            "" if op.fresh is TRUE else f", from {op.name}" + ("" if op.fresh is FALSE else f" unless {show(op.fresh)}")
+        )
+        value = f"{_REDUCTIONS.get(op.combiner, op.combiner)}({value}{previous})"
+    windows = ", ".join(_window(axis, isinstance(op, Task)) for axis in op.axes)
+    notes = [note for note in (op.instruction, op.role) if note]
+    return f"{kind_of(op)} {target} = {value}" + f" for {windows}" * bool(windows) + _comment(notes)
+
+
+def _window(axis: Axis, relative: bool) -> str:
+    start = ZERO if relative else axis.start
+    edges = "".join(f" below {show(edge - axis.start + start)}" for edge in axis.edges)
+    if axis.size is ONE:
+        return f"{axis.var.name} = {show(start)}{edges}"
+    return f"{axis.var.name} in {'' if start is ZERO else show(start) + ' + '}[{show(axis.size)}]{edges}"
+
+
+def _comment(notes: list[str]) -> str:
+    return "  # " + ", ".join(notes) if notes else ""

@@ -1,0 +1,252 @@
+"""The tile program: loops around whole-tile operations, with plain sequential meaning.
+
+An operation's indices are always those of the declaration. Scheduling never rewrites them: it narrows
+the *window* of each axis and puts loops around the operation. Each buffer is written by one operation,
+which goes by the buffer's name.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from tilesched.ir.dtypes import arithmetic_type, integer_range, is_float
+from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, all_of, at_most, const, less
+from tilesched.ir.rewrite import loads, substitute
+from tilesched.ir.signature import Signature, Tensor
+
+Memory = Literal["global", "shared", "register"]
+Change = Callable[[Expr], Expr]
+
+
+@dataclass(frozen=True)
+class Buffer(Tensor):
+    memory: Memory = "global"
+    swizzle: int | None = None
+    """Bytes, 0 for none. None leaves it to the compiler."""
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`size` indices from `start`. Of these, the ones from 0 to below every limit are valid."""
+
+    var: Var
+    start: Expr
+    size: Expr
+    limits: tuple[Expr, ...]
+    reduced: bool = False
+
+    @property
+    def edges(self) -> tuple[Expr, ...]:
+        """The limits that the window may cross."""
+        return tuple(limit for limit in self.limits if not at_most(self.start + self.size, limit))
+
+    def is_valid(self, index: Expr) -> Expr:
+        floor = less(-1, index) if self.start.low < 0 and not self.reduced else TRUE
+        return all_of([floor, *(less(index, limit) for limit in self.edges)])
+
+    def changed(self, change: Change) -> Axis:
+        return replace(self, start=change(self.start), size=change(self.size), limits=tuple(map(change, self.limits)))
+
+
+class Statement:
+    def changed(self, change: Change) -> Self:
+        """This statement with `change` applied to each of its expressions."""
+        return self
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Operation(Statement):
+    """`name[spatial axes] = value`, or with a combiner, the reduction of `value` over the reduced axes."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    value: Expr
+    combiner: str | None = None
+    fresh: Expr = TRUE
+    """Whether a reduction starts from its identity, or else from what the buffer holds."""
+    instruction: str | None = None
+    role: str | None = None
+
+    @property
+    def spatial(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if not axis.reduced)
+
+    @property
+    def reduced(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis.reduced)
+
+    @cached_property
+    def reads(self) -> list[Load]:
+        return loads(self.value, *(e for axis in self.axes for e in (axis.start, axis.size, *axis.limits)))
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(load.buffer for load in self.reads))
+
+    def is_carried_by(self, loop: For) -> bool:
+        """Whether the iterations of `loop` are steps of this operation's reduction."""
+        return any(loop.var in axis.start.variables for axis in self.reduced)
+
+    def changed(self, change: Change) -> Self:
+        axes = tuple(axis.changed(change) for axis in self.axes)
+        return replace(self, axes=axes, value=change(self.value), fresh=change(self.fresh))
+
+
+@dataclass(frozen=True)
+class Nest(Statement):
+    body: Body
+
+
+@dataclass(frozen=True)
+class For(Nest):
+    var: Var
+    stop: Expr
+    start: Expr = ZERO
+    step: Expr = ONE
+    kind: Literal["serial", "unroll", "block", "cluster"] = "serial"
+    persistent: bool = False
+    band: int = 0
+    """Blocks visit this many iterations of this loop for each iteration of the next block loop."""
+
+    def changed(self, change: Change) -> Self:
+        body = tuple(statement.changed(change) for statement in self.body)
+        return replace(self, body=body, start=change(self.start), stop=change(self.stop), step=change(self.step))
+
+
+@dataclass(frozen=True)
+class If(Nest):
+    condition: Expr
+
+    def changed(self, change: Change) -> Self:
+        body = tuple(statement.changed(change) for statement in self.body)
+        return replace(self, body=body, condition=change(self.condition))
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    var: Var
+    value: Expr
+
+    def changed(self, change: Change) -> Self:
+        return replace(self, value=change(self.value))
+
+
+@dataclass(frozen=True)
+class Alloc(Statement):
+    """New storage for a window of an on-chip buffer, until its last use in the same body."""
+
+    name: str
+    origin: tuple[Expr, ...]
+    shape: tuple[Expr, ...]
+
+    def changed(self, change: Change) -> Self:
+        return replace(self, origin=tuple(map(change, self.origin)), shape=tuple(map(change, self.shape)))
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    warps: int
+    registers: int | None = None
+
+
+Path = tuple[For, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    signature: Signature
+    buffers: tuple[Buffer, ...]
+    body: Body
+    roles: tuple[Role, ...] = ()
+
+    @cached_property
+    def by_name(self) -> dict[str, Buffer]:
+        return {buffer.name: buffer for buffer in self.buffers}
+
+    @cached_property
+    def operations(self) -> dict[str, Operation]:
+        return {op.name: op for op, _ in operations(self.body)}
+
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        """The loops around each operation, outermost first."""
+        return {op.name: path for op, path in operations(self.body)}
+
+    @cached_property
+    def loops(self) -> dict[str, For]:
+        return {node.var.name: node for node, _ in descend(self.body) if isinstance(node, For)}
+
+    def path_to(self, loop: For) -> Path:
+        """The loops around `loop`, then itself."""
+        return next((*path, loop) for node, path in descend(self.body) if node is loop)
+
+    def readers(self, name: str) -> list[Operation]:
+        return [op for op in self.operations.values() if name in op.sources]
+
+    def is_output(self, name: str) -> bool:
+        return any(tensor.name == name for tensor in self.signature.outputs)
+
+    def replaced(self, old: Statement, *new: Statement) -> Program:
+        return replace(self, body=transform(self.body, lambda node: new if node is old else None))
+
+    def with_buffer(self, buffer: Buffer) -> Program:
+        return replace(self, buffers=tuple({**self.by_name, buffer.name: buffer}.values()))
+
+
+def descend(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Statement, Path]]:
+    """Every statement in program order, with the loops around it."""
+    for node in body:
+        yield node, path
+        if isinstance(node, Nest):
+            yield from descend(node.body, (*path, node) if isinstance(node, For) else path)
+
+
+def operations(body: Iterable[Statement]) -> Iterator[tuple[Operation, Path]]:
+    return ((node, path) for node, path in descend(body) if isinstance(node, Operation))
+
+
+def transform(body: Body, change: Callable[[Statement], Iterable[Statement] | None]) -> Body:
+    """Replace each statement for which `change` returns some, and look inside the others."""
+    result: list[Statement] = []
+    for node in body:
+        new = change(node)
+        if new is None and isinstance(node, Nest):
+            inner = transform(node.body, change)
+            same = len(inner) == len(node.body) and all(a is b for a, b in zip(inner, node.body, strict=True))
+            new = [node if same else replace(node, body=inner)]
+        result.extend([node] if new is None else new)
+    return tuple(result)
+
+
+def transform_bodies(
+    body: Body, change: Callable[[Body, Nest | None], Iterable[Statement]], owner: Nest | None = None
+) -> Body:
+    """Apply `change` to every body with the statement that owns it, innermost first."""
+    inner = [replace(n, body=transform_bodies(n.body, change, n)) if isinstance(n, Nest) else n for n in body]
+    return tuple(change(tuple(inner), owner))
+
+
+def assign(body: Body, values: Mapping[Var, Expr]) -> Body:
+    return tuple(node.changed(lambda e: substitute(e, values)) for node in body)
+
+
+def common_path(paths: Iterable[Path]) -> Path:
+    levels = list(zip(*paths, strict=False))
+    shared = next((i for i, loops in enumerate(levels) if len({loop.var for loop in loops}) > 1), len(levels))
+    return tuple(loops[0] for loops in levels[:shared])
+
+
+def identity(combiner: str, dtype: str) -> Expr:
+    """What a reduction into a buffer of `dtype` starts from."""
+    least, greatest = (-math.inf, math.inf) if is_float(dtype) else integer_range(dtype)
+    value = {"add": 0, "mul": 1, "max": least, "min": greatest, "and": True, "or": False}[combiner]
+    return const(value, arithmetic_type(dtype))

@@ -1,0 +1,125 @@
+"""Which part of a buffer an operation touches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Sum, Var, as_int, at_most, const, divides, wrap
+from tilesched.ir.program import Axis, Buffer, Operation, Path
+from tilesched.ir.rewrite import substitute
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Expr
+    size: Expr
+
+
+Spans = Mapping[Var, Span]
+
+
+def spans_of(op: Operation, loops: Path) -> dict[Var, Span]:
+    """The values that the axes of `op` and the variables of `loops` take."""
+    spans = {loop.var: Span(loop.start, loop.stop - loop.start) for loop in loops}
+    return spans | {axis.var: Span(axis.start, axis.size) for axis in op.axes}
+
+
+def cover(e: Expr, spans: Spans) -> Span | None:
+    """A span that holds every value of `e` while its variables range over `spans`, if one is known."""
+    if e.variables.isdisjoint(spans):
+        return Span(e, ONE)
+    match e:
+        case Var():
+            start, size = cover(spans[e].start, spans), spans[e].size
+            if not size.variables.isdisjoint(spans):
+                size = const(size.high)
+            return start and Span(start.start, start.size + size - 1)
+        case Sum(terms, offset):
+            first, count = wrap(offset), wrap(1)
+            for term, factor in terms:
+                if (part := cover(term, spans)) is None:
+                    return None
+                first += (part.start if factor > 0 else part.start + part.size - 1) * factor
+                count += (part.size - 1) * abs(factor)
+            return Span(first, count)
+        case Call("floordiv", (inner, Const(divisor))) if divisor > 0 and (part := cover(inner, spans)):
+            if _within_period(part, divisor):
+                return Span(part.start // divisor, ONE)
+            slack = (part.start % divisor).high
+            return Span(part.start // divisor, (part.size - 1 + slack) // divisor + 1)
+        case Call("mod", (inner, Const(divisor))) if divisor > 0:
+            part = cover(inner, spans)
+            return (
+                Span(part.start % divisor, part.size)
+                if part and _within_period(part, divisor)
+                else Span(ZERO, const(divisor))
+            )
+    if all((part := cover(v, spans)) and part.size is ONE for v in e.variables & spans.keys()):
+        return Span(pin(e, spans), ONE)
+    return None
+
+
+def pin(e: Expr, spans: Spans) -> Expr:
+    """`e` with each variable whose span is a single value replaced by that value."""
+    parts = {v: cover(v, spans) for v in e.variables & spans.keys()}
+    return substitute(e, {v: part.start for v, part in parts.items() if part and part.size is ONE})
+
+
+def _within_period(span: Span, period: int) -> bool:
+    size = as_int(span.size)
+    aligned = bool(size) and period % (size or 1) == 0 and divides(size or 1, span.start)
+    return aligned or at_most(span.start % period + span.size, period)
+
+
+def _hull(parts: Sequence[Span | None], extent: Expr) -> Span:
+    hull = parts[0]
+    for part in parts[1:]:
+        if hull is None or part is None or (shift := as_int(part.start - hull.start)) is None:
+            return Span(ZERO, extent)
+        first, second = (hull, part) if shift >= 0 else (part, hull)
+        reach = second.size + abs(shift)
+        if not (at_most(reach, first.size) or at_most(first.size, reach)):
+            return Span(ZERO, extent)
+        hull = Span(first.start, first.size if at_most(reach, first.size) else reach)
+    return hull if hull and as_int(hull.size) is not None else Span(ZERO, extent)
+
+
+def _limits(index: Expr, op: Operation, spans: Spans) -> list[Expr]:
+    """The limits of the axis that `index` steps along, in the coordinates of the indexed buffer."""
+    for axis in op.axes:
+        shift = index - axis.var
+        if axis.var in index.variables and shift.variables.isdisjoint(spans):
+            return [e for limit in axis.limits if (e := pin(limit + shift, spans)).variables.isdisjoint(spans)]
+    return []
+
+
+def read_window(axes: Sequence[Axis], buffer: Buffer, readers: Iterable[tuple[Operation, Path]]) -> tuple[Axis, ...]:
+    """`axes` narrowed to what `readers` need of `buffer`, each over all iterations of the loops beside it."""
+    reads = [
+        (op, load, spans_of(op, loops)) for op, loops in readers for load in op.reads if load.buffer == buffer.name
+    ]
+    narrowed = []
+    for d, (axis, extent) in enumerate(zip(axes, buffer.shape, strict=True)):
+        span = _hull([cover(load.indices[d], spans) for _, load, spans in reads], extent)
+        first, *others = [_limits(load.indices[d], op, spans) for op, load, spans in reads]
+        shared = [limit for limit in first if all(limit in other for other in others)]
+        narrowed.append(replace(axis, start=span.start, size=span.size, limits=tightest([extent, *shared])))
+    return tuple(narrowed)
+
+
+def written_window(op: Operation, buffer: Buffer, loops: Path) -> tuple[Axis, ...]:
+    """The spatial axes of `op`, widened to what it writes over all iterations of `loops`."""
+    spans = spans_of(op, loops)
+    widened = []
+    for axis, extent in zip(op.spatial, buffer.shape, strict=True):
+        span = _hull([cover(axis.var, spans)], extent)
+        widened.append(replace(axis, start=span.start, size=span.size, limits=tuple(_limits(axis.var, op, spans))))
+    return tuple(widened)
+
+
+def tightest(limits: Iterable[Expr]) -> tuple[Expr, ...]:
+    """`limits` without those that another one implies."""
+    kept: list[Expr] = []
+    for limit in limits:
+        if not any(at_most(other, limit) for other in kept):
+            kept = [other for other in kept if not at_most(limit, other)] + [limit]
+    return tuple(kept)

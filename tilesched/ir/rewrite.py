@@ -1,0 +1,65 @@
+"""Walking and rewriting expressions. Shared subexpressions are visited once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tilesched.ir.expr import Call, Expr, Load, Sum, Var, call, cast, weighted_sum
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct subexpression, children before their parents."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(node.children))
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def with_children(e: Expr, children: Sequence[Expr]) -> Expr:
+    if tuple(children) == e.children:
+        return e
+    match e:
+        case Sum(terms, offset):
+            return weighted_sum(zip(children, (factor for _, factor in terms), strict=True), offset)
+        case Call("cast", _, dtype):
+            return cast(dtype, children[0])
+        case Call(op):
+            return call(op, *children)
+    assert isinstance(e, Load)
+    return Load(e.buffer, tuple(children), e.dtype)
+
+
+def rewrite(e: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """Rebuild `e` from its leaves up, replacing each node for which `change` returns an expression."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(e):
+        rebuilt = with_children(node, [done[child] for child in node.children])
+        done[node] = change(rebuilt) or rebuilt
+    return done[e]
+
+
+def rewrite_loads(e: Expr, change: Callable[[Load], Expr | None]) -> Expr:
+    return rewrite(e, lambda node: change(node) if isinstance(node, Load) else None)
+
+
+def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node.variables.isdisjoint(values):
+            return node
+        if isinstance(node, Var):
+            return values[node]
+        if node not in done:
+            done[node] = with_children(node, [visit(child) for child in node.children])
+        return done[node]
+
+    return visit(e)

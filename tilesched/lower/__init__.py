@@ -1,0 +1,1 @@
+"""From a scheduled program to the program of one thread. `passes.py` has the order."""

@@ -1,0 +1,70 @@
+"""Cut a program into launches, and give every operation a role."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.site import Storage
+from tilesched.arch.target import BLOCK_WARPS, WARPGROUP, Target
+from tilesched.errors import ScheduleError
+from tilesched.ir.program import Alloc, Body, Operation, Program, Role, Statement, operations, transform
+from tilesched.ir.storage import place
+from tilesched.ir.text import listing, unique
+from tilesched.lower.unit import Unit, blaming
+
+
+def split_launches(program: Program, target: Target, name: str) -> list[Unit]:
+    """Each top-level statement is a launch, together with those that it shares on-chip buffers with."""
+    for op in program.operations.values():
+        with blaming(op):
+            instruction_of(op).accepts(op, program)
+    bodies: list[list[Statement]] = []
+    waiting: set[str] = set()
+    for node in place(program):
+        if not waiting:
+            bodies.append([])
+        bodies[-1].append(node)
+        if isinstance(node, Alloc):
+            waiting |= {reader.name for reader in program.readers(node.name)}
+        waiting -= {op.name for op, _ in operations([node])}
+    return [_unit(program, target, tuple(body), name, len(bodies) > 1) for body in bodies]
+
+
+def _unit(program: Program, target: Target, body: Body, name: str, is_part: bool) -> Unit:
+    ops = {op.name: op for op, _ in operations(body)}
+    for op in ops.values():
+        if through := [source for source in op.sources if source in ops and program.by_name[source].memory == "global"]:
+            raise ScheduleError(
+                f"build: {op.name} reads {listing(through)} from global memory in the launch that writes it. Use compute_at."
+            )
+    names = _assign_roles(program, ops)
+    known = {role.name: role for role in program.roles}
+    roles = [known.get(role, Role(role, WARPGROUP)) for role in dict.fromkeys(names.values())]
+    if (warps := sum(role.warps for role in roles)) > BLOCK_WARPS:
+        raise ScheduleError(
+            f"build: the roles {listing([r.name for r in roles])} have {warps} warps; a block has at most {BLOCK_WARPS}."
+        )
+    roles.sort(key=lambda role: role.warps % WARPGROUP != 0)  # a warpgroup starts at a multiple of four warps
+    body = transform(body, lambda node: [replace(node, role=names[node.name])] if isinstance(node, Operation) else None)
+    title = f"{name}_{list(ops)[-1]}" if is_part else name
+    return Unit(title, target, Storage(dict(program.by_name)), {role.name: role for role in roles}, body)
+
+
+def _assign_roles(program: Program, ops: dict[str, Operation]) -> dict[str, str]:
+    """Operations that share registers share a role. Those that no role reaches get a warpgroup together."""
+    pairs = [
+        (source, op.name)
+        for op in ops.values()
+        for source in op.sources
+        if program.by_name[source].memory == "register"
+    ]
+    roles = {name: op.role for name, op in ops.items() if op.role}
+    for _ in ops:
+        for a, b in pairs:
+            if role := roles.get(a) or roles.get(b):
+                if roles.setdefault(a, role) != roles.setdefault(b, role):
+                    raise ScheduleError(
+                        f"build: {a} is in the registers of the role {roles[a]}, where {b} of the role {roles[b]} "
+                        f"cannot read it. Pass it through shared memory with cache_read({a!r}, 'shared')."
+                    )
+    default = unique("main", {role.name for role in program.roles})
+    return {name: roles.get(name, default) for name in ops}

@@ -1,0 +1,141 @@
+"""Infer register layouts outward from the tensor cores, converting through shared memory where two disagree."""
+
+import math
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.target import THREAD_REGISTERS
+from tilesched.errors import ScheduleError
+from tilesched.ir.expr import ONE, ZERO, Load, const, counter
+from tilesched.ir.layout import WARP_SIZE, RegisterLayout, coalesced_layout
+from tilesched.ir.program import Alloc, Axis, Statement, transform
+from tilesched.ir.rewrite import rewrite_loads
+from tilesched.ir.task import Task
+from tilesched.ir.text import unique
+from tilesched.lower.unit import Unit, blaming, role_of
+
+
+def infer_layouts(unit: Unit) -> Unit:
+    inference = _Inference(unit)
+    inference.seed()
+    inference.propagate()
+    body = transform(unit.body, lambda node: inference.resolve(node) if isinstance(node, Task) else None)
+    return replace(unit, body=body, storage=replace(inference.storage, packed=frozenset(inference.packed)))
+
+
+class _Inference:
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self.tasks = unit, unit.tasks
+        self.storage = replace(
+            unit.storage, buffers=dict(unit.storage.buffers), shapes=dict(unit.storage.shapes), registers={}
+        )
+        self.known = self.storage.registers
+        self.packed: set[str] = set()
+        self.warps = {
+            t.name: unit.roles[role_of(t)].warps for t in self.tasks if self.storage.memory(t.name) == "register"
+        }
+
+    def in_registers(self, task: Task) -> list[Load]:
+        return [access for access in (*task.reads, task.target) if access.buffer in self.warps]
+
+    def dictated(self, task: Task) -> tuple[RegisterLayout, dict[str, RegisterLayout]] | None:
+        layouts = instruction_of(task).layouts
+        with blaming(task):
+            return layouts(task, self.storage, self.unit.roles[role_of(task)].warps) if layouts else None
+
+    def seed(self) -> None:
+        for name, warps in self.warps.items():
+            count = -(-math.prod(self.storage.shapes[name]) // (warps * WARP_SIZE))
+            if count > 2 * THREAD_REGISTERS:
+                raise ScheduleError(
+                    f"build: the {list(self.storage.shapes[name])} tile of {name} needs {count:,} registers in each thread "
+                    f"of {warps} warps; a thread has {THREAD_REGISTERS}. Use a smaller tile, more warps, or shared memory."
+                )
+        for task in self.tasks:
+            for name, layout in (self.dictated(task) or (None, {}))[1].items():
+                self.known.setdefault(name, layout)
+                self.packed |= {name} - {task.name}
+
+    def propagate(self) -> None:
+        while unknown := [name for name in self.warps if name not in self.known]:
+            for task in self.tasks:
+                wanting = [access for access in self.in_registers(task) if access.buffer not in self.known]
+                for layout in self.candidates(task)[:1] if wanting else ():
+                    for access in wanting:
+                        self.adopt(task, layout, access)
+            if not any(name in self.known for name in unknown):
+                largest = max(unknown, key=lambda name: math.prod(self.storage.shapes[name]))
+                self.known[largest] = coalesced_layout(self.storage.shapes[largest], self.warps[largest])
+
+    def adopt(self, task: Task, layout: RegisterLayout, access: Load) -> None:
+        """A task's layout passes to a buffer that it reaches whole."""
+        if (placement := task.placement(access)) is not None:
+            reached = [(shift, 1 if axis is None else task.sizes[axis]) for axis, shift in placement]
+            if reached == [(0, extent) for extent in self.storage.shapes[access.buffer]]:
+                self.known.setdefault(access.buffer, layout.of_buffer(placement))
+
+    def candidates(self, task: Task) -> list[RegisterLayout]:
+        """The layouts that a task could take from register buffers which span all its unrolled axes."""
+        accesses = self.in_registers(task)
+        spread = {v for access in accesses for v in access.variables}
+        unrolled = {
+            n for n, axis in enumerate(task.axes) if axis.size is not ONE and (not axis.reduced or axis.var in spread)
+        }
+        reduced = range(len(task.spatial), len(task.axes))
+        found = []
+        for access in accesses:
+            placement = task.placement(access)
+            if access.buffer in self.known and placement is not None and unrolled <= {axis for axis, _ in placement}:
+                layout = self.known[access.buffer].of_operation(placement, task.sizes)
+                if (
+                    all(task.sizes[n] for n in unrolled)
+                    and self.agrees(task, layout, access)
+                    and (not reduced or layout.butterfly(reduced) is not None)
+                ):
+                    found.append(layout)
+        return found
+
+    def agrees(self, task: Task, layout: RegisterLayout, access: Load) -> bool:
+        placement = task.placement(access)
+        return placement is not None and layout.locate(placement, self.known[access.buffer]) is not None
+
+    def resolve(self, task: Task) -> list[Statement]:
+        if dictated := self.dictated(task):
+            return [replace(task, layout=dictated[0])]
+        accesses = self.in_registers(task)
+        if not accesses:
+            return [task]
+        options = [
+            (layout, [x for x in accesses if not self.agrees(task, layout, x)]) for layout in self.candidates(task)
+        ]
+        options = sorted(
+            (option for option in options if task.target not in option[1]), key=lambda option: len(option[1])
+        )
+        if options and not options[0][1]:
+            return [replace(task, layout=options[0][0])]
+        reads = options[0][1] if options else [x for x in accesses if x is not task.target]
+        if not reads:
+            raise ScheduleError(
+                f"build: {task.name} is written in pieces that cut across its threads' registers. "
+                "Split it by larger factors, or keep it in shared memory."
+            )
+        return self.convert(task, max(reads, key=lambda x: len(x.variables & {axis.var for axis in task.reduced})))
+
+    def convert(self, task: Task, access: Load) -> list[Statement]:
+        source, shape = self.storage.buffers[access.buffer], self.storage.shapes[access.buffer]
+        name = unique(f"{source.name}_exchange", self.storage.buffers)
+        self.storage.buffers[name], self.storage.shapes[name] = replace(source, name=name, memory="shared"), shape
+        axes = tuple(Axis(counter(f"i{d}", "offset", n), ZERO, const(n), ()) for d, n in enumerate(shape))
+        indices = tuple(ZERO if axis.size is ONE else axis.var for axis in axes)
+        copy = Task(
+            name,
+            axes,
+            Load(source.name, indices, source.dtype),
+            role=task.role,
+            target=Load(name, indices, source.dtype),
+        )
+        reader = task.changed(
+            lambda e: rewrite_loads(e, lambda x: Load(name, x.indices, x.dtype) if x is access else None)
+        )
+        alloc = Alloc(name, (ZERO,) * len(shape), tuple(axis.size for axis in axes))
+        return [alloc, *self.resolve(copy), *self.resolve(reader)]

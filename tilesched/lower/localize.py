@@ -1,0 +1,76 @@
+"""Turn operations into tasks, which index on-chip buffers from the corner of their tile."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.errors import ScheduleError
+from tilesched.ir.expr import ONE, ZERO, Expr, Load, Var, as_int, at_most, counter
+from tilesched.ir.program import Alloc, Operation, Statement, descend, operations, transform
+from tilesched.ir.rewrite import rewrite_loads, substitute
+from tilesched.ir.task import Task
+from tilesched.ir.text import show
+from tilesched.lower.unit import Unit
+
+
+def localize(unit: Unit) -> Unit:
+    allocations = {node.name: node for node, _ in descend(unit.body) if isinstance(node, Alloc)}
+    zeroed = _padding(unit)
+
+    def from_origin(load: Load) -> Load | None:
+        if load.buffer not in allocations:
+            return None
+        origin = allocations[load.buffer].origin
+        return Load(load.buffer, tuple(index - at for index, at in zip(load.indices, origin, strict=True)), load.dtype)
+
+    def to_task(op: Statement) -> list[Statement] | None:
+        if not isinstance(op, Operation):
+            return None
+        values: dict[Var, Expr] = {}
+        axes = []
+        for axis in op.axes:
+            local = replace(
+                axis.changed(lambda e: substitute(e, values)), var=counter(axis.var.name, "offset", axis.size)
+            )
+            values[axis.var] = local.start + (ZERO if local.size is ONE else local.var)
+            axes.append(local)
+        target = Load(op.name, tuple(axis.var for axis in op.spatial), unit.storage.buffers[op.name].dtype)
+        task = Task(op.name, tuple(axes), op.value, op.combiner, op.fresh, op.instruction, op.role, target=target)
+        task = task.changed(lambda e: rewrite_loads(substitute(e, values), from_origin))
+        return [
+            replace(task, target=from_origin(task.target) or task.target, zeroed=tuple(sorted(zeroed.get(op.name, ()))))
+        ]
+
+    shapes = {name: _constant_shape(unit, alloc) for name, alloc in allocations.items()}
+    return replace(unit, body=transform(unit.body, to_task), storage=replace(unit.storage, shapes=shapes))
+
+
+def _constant_shape(unit: Unit, alloc: Alloc) -> tuple[int, ...]:
+    if not all(as_int(extent) for extent in alloc.shape):
+        raise ScheduleError(
+            f"build: {alloc.name} would need [{', '.join(map(show, alloc.shape))}] elements of "
+            f"{unit.storage.memory(alloc.name)} memory, but a tile has a constant size and is not empty. "
+            "Split its readers' axes, and compute it inside those loops."
+        )
+    return tuple(extent.high for extent in alloc.shape)
+
+
+def _padding(unit: Unit) -> dict[str, set[int]]:
+    """Tensor cores sum over whole tiles, so their operands must be zero beyond the reduction's edge."""
+    ops = {op.name: op for op, _ in operations(unit.body)}
+    zeroed: dict[str, set[int]] = {}
+    for op in ops.values():
+        if instruction_of(op).issuer != "warpgroup":
+            continue
+        for axis, edge in ((axis, edge) for axis in op.reduced for edge in axis.edges):
+            for load, d in (
+                (x, d) for x in op.reads for d, index in enumerate(x.indices) if axis.var in index.variables
+            ):
+                end = edge + load.indices[d] - axis.var
+                if not any(at_most(limit, end) for limit in ops[load.buffer].axes[d].limits):
+                    raise ScheduleError(
+                        f"build: {op.name} sums {axis.var.name} only below {show(edge)}, but {load.buffer} is filled "
+                        f"beyond that, and tensor cores cannot stop there. Compute {load.buffer} in the innermost loop "
+                        f"over {axis.var.name}, or split by factors that divide."
+                    )
+                zeroed.setdefault(load.buffer, set()).add(d)
+    return zeroed

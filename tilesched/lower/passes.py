@@ -1,0 +1,49 @@
+"""The compiler's passes, in order."""
+
+from collections.abc import Callable
+
+from tilesched.arch.target import Target
+from tilesched.ir.program import Program
+from tilesched.lower.allocate import allocate
+from tilesched.lower.channels import derive_channels
+from tilesched.lower.check import check_synchronisation
+from tilesched.lower.expand import Lowered, expand
+from tilesched.lower.fills import fold_fills
+from tilesched.lower.grid import map_to_grid
+from tilesched.lower.launches import split_launches
+from tilesched.lower.layouts import infer_layouts
+from tilesched.lower.localize import localize
+from tilesched.lower.releases import postpone_releases
+from tilesched.lower.roles import split_roles
+from tilesched.lower.selection import select_instructions
+from tilesched.lower.unit import Unit
+from tilesched.lower.unroll import unroll_loops
+from tilesched.lower.waits import insert_waits
+
+PASSES: tuple[Callable[[Unit], Unit], ...] = (
+    localize,
+    fold_fills,
+    unroll_loops,
+    map_to_grid,
+    infer_layouts,
+    select_instructions,
+    derive_channels,
+    allocate,
+    split_roles,
+    postpone_releases,
+    insert_waits,
+    check_synchronisation,
+)
+
+Observer = Callable[[str, Unit], None]
+
+
+def lower(program: Program, target: Target, name: str, observe: Observer = lambda *_: None) -> list[Lowered]:
+    """The launches of a scheduled program. `observe` sees each after every pass."""
+    launches = []
+    for unit in split_launches(program, target, name):
+        observe(split_launches.__name__, unit)
+        for step in PASSES:
+            observe(step.__name__, unit := step(unit))
+        launches.append(expand(unit))
+    return launches

@@ -1,0 +1,49 @@
+"""Move each release of an asynchronously read stage to where waiting for that read costs nothing."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.ir.expr import less
+from tilesched.ir.program import Body, For, Nest, Statement
+from tilesched.ir.sync import Release, Wait
+from tilesched.ir.task import Task
+from tilesched.lower.unit import Unit, tasks_in
+
+
+def postpone_releases(unit: Unit) -> Unit:
+    queued = {x for task in unit.tasks if instruction_of(task).queue for x in (task.name, *task.sources)}
+    in_flight = queued & unit.storage.registers.keys()
+
+    def must_precede(release: Release, node: Statement) -> bool:
+        if isinstance(node, Task):  # which has to wait for the queue anyway
+            return not instruction_of(node).queue and not in_flight.isdisjoint((node.name, *node.sources))
+        return isinstance(node, Nest) or (isinstance(node, Wait) and node.channel == release.channel)
+
+    def rearrange(body: Body, loop: For | None) -> tuple[Body, list[Statement]]:
+        """The new body, and what must follow its loop."""
+        statements: list[Statement] = []
+        for node in body:
+            if isinstance(node, Nest):
+                inner, tail = rearrange(node.body, node if isinstance(node, For) and node.kind == "serial" else None)
+                statements += [replace(node, body=inner), *tail]
+            else:
+                statements.append(node)
+        tail = []
+        for release in [node for node in body if isinstance(node, Release) and node.age]:
+            at = next(n for n, node in enumerate(statements) if node is release)
+            readers = [
+                n for n in statements[:at] if any(set(t.sources) & set(release.channel.buffers) for t in tasks_in([n]))
+            ]
+            if not readers or isinstance(readers[-1], Nest):
+                continue
+            stop = next((n for n in range(at, len(statements)) if must_precede(release, statements[n])), None)
+            if stop is not None:
+                statements.insert(stop - 1, statements.pop(at))
+            elif loop and release.channel.stages > 1 and sum(node == release for node in body) == 1:
+                # Nothing else in this iteration waits, so hand the stage back after the next one's reads are issued.
+                del statements[at]
+                statements.append(replace(release, age=2, when=less(loop.start, loop.var)))
+                tail.append(replace(release, when=less(loop.start, loop.stop)))
+        return tuple(statements), tail
+
+    return replace(unit, streams={role: rearrange(stream, None)[0] for role, stream in unit.streams.items()})

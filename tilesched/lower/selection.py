@@ -1,0 +1,21 @@
+"""Choose the instructions that a schedule leaves open."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import CATALOGUE
+from tilesched.ir.program import Statement, transform
+from tilesched.ir.task import Task
+from tilesched.lower.unit import Unit
+
+
+def select_instructions(unit: Unit) -> Unit:
+    offered = [entry for entry in CATALOGUE.values() if unit.target.supports(entry.feature)]
+
+    def choose(task: Statement) -> list[Statement] | None:
+        if not isinstance(task, Task) or task.instruction:
+            return None
+        return [
+            replace(task, instruction=next((e.name for e in offered if e.suits and e.suits(task, unit.storage)), None))
+        ]
+
+    return replace(unit, body=transform(unit.body, choose))

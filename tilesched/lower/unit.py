@@ -1,0 +1,77 @@
+"""One launch on its way through the passes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.instruction import Unfit
+from tilesched.arch.site import Storage
+from tilesched.arch.target import Target
+from tilesched.errors import ScheduleError
+from tilesched.ir.expr import ONE, Expr, Var
+from tilesched.ir.printer import show_body
+from tilesched.ir.program import Body, Operation, Role, Statement, descend
+from tilesched.ir.sync import Channel
+from tilesched.ir.task import Task
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    target: Target
+    storage: Storage
+    roles: dict[str, Role]
+    """In the order of their warps."""
+    body: Body
+    """Until it is split into streams."""
+
+    cluster: dict[Var, int] = field(default_factory=dict)
+    clusters: Expr = ONE
+    persistent: bool = False
+
+    channels: tuple[Channel, ...] = ()
+    offsets: dict[str | Channel, int] = field(default_factory=dict)
+    """In shared memory: of each buffer's first stage, and of each channel's barriers."""
+    shared_bytes: int = 0
+    budgets: dict[str, int] = field(default_factory=dict)
+    """For the roles that change their number of registers."""
+
+    prologue: Body = ()
+    streams: dict[str, Body] = field(default_factory=dict)
+    epilogue: Body = ()
+
+    @property
+    def warps(self) -> int:
+        return sum(role.warps for role in self.roles.values())
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for body in (self.body, *self.streams.values()) for task in tasks_in(body)]
+
+    def runs_alone(self, role: str) -> bool:
+        """Whether one thread can do all of a role's work."""
+        return all(instruction_of(task).issuer == "thread" for task in self.tasks if task.role == role)
+
+    def __str__(self) -> str:
+        lines = [*show_body(self.prologue + self.body, self.storage.buffers)]
+        for name, stream in self.streams.items():
+            lines += [f"role {name}, {self.roles[name].warps} warps:", *show_body(stream, self.storage.buffers, 1)]
+        return "\n".join([*lines, *show_body(self.epilogue, self.storage.buffers)])
+
+
+def tasks_in(body: Iterable[Statement]) -> list[Task]:
+    return [node for node, _ in descend(body) if isinstance(node, Task)]
+
+
+def role_of(op: Operation) -> str:
+    assert op.role is not None
+    return op.role
+
+
+@contextmanager
+def blaming(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except Unfit as reason:
+        raise ScheduleError(f"build: {op.name} cannot use {instruction_of(op).feature}: {reason}") from None

@@ -1,0 +1,1 @@
+"""Running kernels. Needs only NumPy, `ml_dtypes` and `cuda-bindings`."""

@@ -1,0 +1,179 @@
+"""`Kernel`: a plan that can be called."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilesched.errors import ArgumentError, DeviceError, TileschedWarning
+from tilesched.ir.dtypes import size_of
+from tilesched.ir.signature import Values, check_dtype, check_shape
+from tilesched.runtime import driver
+from tilesched.runtime.arrays import JAX, View, library_of, stream_handle
+from tilesched.runtime.binding import check_memory, choose_variant, dense_view, locate
+from tilesched.runtime.launch import Function, Prepared
+from tilesched.runtime.memory import DeviceArray
+from tilesched.runtime.plan import Plan, Variant
+from tilesched.runtime.report import Report
+
+_REMEMBERED_CALLS = 256
+
+Named = tuple[tuple[str, Any], ...]
+
+
+class Kernel:
+    """Call it with the operator's inputs. It returns the output, or a tuple of several.
+
+    PyTorch, CuPy and JAX arrays are used in place, on the caller's current stream; NumPy arrays are copied
+    to the GPU and back. `origin` is "manual", "measured", "transferred" or "predicted".
+    """
+
+    def __init__(self, plan: Plan, schedule: Any = None, origin: str = "manual") -> None:
+        self.plan, self.schedule, self.origin = plan, schedule, origin
+        self._functions: dict[tuple[int, str], Function] = {}
+        self._bind = lru_cache(_REMEMBERED_CALLS)(self._bind_anew)
+        self._choose = lru_cache(_REMEMBERED_CALLS)(self._choose_anew)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def ptx(self) -> str:
+        return "\n".join(launch.ptx for launch in self.plan.variants[0].launches)
+
+    @property
+    def source(self) -> str:
+        return "\n".join(launch.source for launch in self.plan.variants[0].launches)
+
+    def report(self) -> Report:
+        return Report.of(self.plan, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.plan.target}, {self.origin}>"
+
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **scalars: Any) -> Any:
+        signature = self.plan.signature
+        signature.check_count(len(inputs))
+        outputs = None if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        if outputs is not None and len(outputs) != len(signature.outputs):
+            raise ArgumentError(f"{self.name} has {len(signature.outputs)} outputs, but out= gives {len(outputs)}.")
+        named = tuple((variable.name, value) for variable, value in signature.named(scalars).items()) if scalars else ()
+        on_host = all(isinstance(array, np.ndarray | np.generic) for array in (*inputs, *(outputs or ())))
+        results = (self._call_on_host if on_host else self._call_on_device)(inputs, outputs, stream, named)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _call_on_host(self, inputs: Sequence[Any], outputs: list[Any] | None, stream: Any, named: Named) -> list[Any]:
+        values, _ = self._bind(tuple((array.shape, array.dtype.name) for array in inputs), named)
+        for tensor, array in zip(self.plan.signature.outputs, outputs or (), strict=False):
+            check_dtype(tensor, array.dtype.name)
+            check_shape(tensor, array.shape, values)
+            if not array.flags.writeable:
+                raise ArgumentError(f"The array given for {tensor.name} is read-only.")
+        results = self._call_on_device([DeviceArray.of(array) for array in inputs], None, stream, named, wait=True)
+        copies = [result.numpy() for result in results]
+        for array, copy in zip(outputs or (), copies, strict=False):
+            array[...] = copy
+        return outputs or copies
+
+    def _call_on_device(
+        self, inputs: Sequence[Any], outputs: list[Any] | None, stream: Any, named: Named, wait: bool = False
+    ) -> list[Any]:
+        signature, arrays = self.plan.signature, [*inputs, *(outputs or ())]
+        tensors = (*signature.inputs, *signature.outputs)
+        libraries = [library_of(array, tensor.name) for array, tensor in zip(arrays, tensors, strict=False)]
+        devices = [library.device(array) for library, array in zip(libraries, arrays, strict=True)] or [
+            driver.current_device().ordinal
+        ]
+        if (device := devices[0]) is None or devices.count(device) < len(devices):
+            places = (
+                f"{t.name} is on {'the CPU' if d is None else f'GPU {d}'}"
+                for t, d in zip(tensors, devices, strict=False)
+            )
+            raise ArgumentError(f"The arrays must all be on one GPU, or all be NumPy arrays; {', '.join(places)}.")
+        if JAX in libraries[len(inputs) :]:
+            raise ArgumentError("JAX arrays are immutable, so they cannot be given as out=.")
+        library = libraries[0] if libraries else library_of(DeviceArray((), "bool"), "")
+        handle = library.stream(device) if stream is None else stream_handle(stream)
+        keep: list[Any] = []
+        views = [owner.view(array, handle, keep) for owner, array in zip(libraries, arrays, strict=True)]
+        described = tuple((view.shape, view.dtype) for view in views[: len(inputs)])
+        if outputs is None:
+            shapes = zip(self._bind(described, named)[1], signature.outputs, strict=True)
+            outputs = [
+                library.empty(shape, tensor.dtype, device, handle, next(iter(inputs), None)) for shape, tensor in shapes
+            ]
+            views += [library.view(array, handle, keep) for array in outputs]
+        with driver.using(device):
+            variant, values, prepared = self._choose(tuple(views), named, device, handle)
+            if variant and variant.workspaces:
+                self._launch_with_workspaces(variant, dict(values), device, handle)
+            for launch in prepared:
+                launch()
+            if wait or any(owner.waits for owner in libraries):
+                driver.call("cuStreamSynchronize", handle)
+        return outputs
+
+    def _bind_anew(
+        self, inputs: tuple[tuple[tuple[int, ...], str], ...], named: Named
+    ) -> tuple[Values, list[tuple[int, ...]]]:
+        signature = self.plan.signature
+        for tensor, (_, dtype) in zip(signature.inputs, inputs, strict=True):
+            check_dtype(tensor, dtype)
+        values = signature.bind([shape for shape, _ in inputs], dict(named))
+        return values, [tensor.shape_at(values) for tensor in signature.outputs]
+
+    def _choose_anew(
+        self, views: tuple[View, ...], named: Named, device: int, stream: int
+    ) -> tuple[Variant | None, Values, list[Prepared]]:
+        """Checks a call. Its launches come prepared, unless they need workspaces; empty outputs need none."""
+        signature = self.plan.signature
+        count, tensors = len(signature.inputs), (*signature.inputs, *signature.outputs)
+        values = dict(self._bind(tuple((view.shape, view.dtype) for view in views[:count]), named)[0])
+        for tensor, view in zip(signature.outputs, views[count:], strict=True):
+            check_dtype(tensor, view.dtype)
+            check_shape(tensor, view.shape, values)
+        check_memory(tensors, views, count)
+        if all(0 in view.shape for view in views[count:]):
+            return None, values, []
+        for tensor, view in zip(tensors, views, strict=True):
+            locate(values, tensor, view)
+        variant, unmet = choose_variant(self.plan, values)
+        if unmet and not any(0 in view.shape for view in views):
+            message = f"{self.name} takes its plain schedule, which is slow: its fast one runs only where {unmet}."
+            warnings.warn(message, TileschedWarning, stacklevel=4)
+        return variant, values, [] if variant.workspaces else self._prepare(variant, values, device, stream)
+
+    def _prepare(self, variant: Variant, values: Values, ordinal: int, stream: int) -> list[Prepared]:
+        device = driver.device(ordinal)
+        if device.capability != self.plan.capability:
+            found = ".".join(map(str, device.capability))
+            raise DeviceError(
+                f"{self.name} was built for {self.plan.target}, but GPU {ordinal} ({device.name}) has compute capability {found}."
+            )
+        for launch in variant.launches:
+            if (ordinal, launch.cubin) not in self._functions:
+                self._functions[ordinal, launch.cubin] = Function(launch, device)
+        return [Prepared(self._functions[ordinal, launch.cubin], values, stream) for launch in variant.launches]
+
+    def _launch_with_workspaces(self, variant: Variant, values: Values, device: int, stream: int) -> None:
+        """Workspaces are taken and returned in stream order, so calls on several streams share none."""
+        pointers = []
+        try:
+            for tensor in variant.workspaces:
+                size = math.prod(tensor.shape_at(values)) * size_of(tensor.dtype)
+                try:
+                    pointers.append(int(driver.call("cuMemAllocAsync", max(size, 1), stream)))
+                except DeviceError as error:
+                    raise DeviceError(
+                        f"{self.name} needs {size:,} bytes for the intermediate {tensor}, but {error}"
+                    ) from None
+                locate(values, tensor, dense_view(tensor, values, pointers[-1]))
+            for launch in self._prepare(variant, values, device, stream):
+                launch()
+        finally:
+            for pointer in pointers:
+                driver.api().cuMemFreeAsync(pointer, stream)

@@ -1,0 +1,78 @@
+"""A kernel as data: what to launch, and with which arguments, as expressions in the call's values."""
+
+from dataclasses import dataclass
+
+from tilesched.ir.dtypes import INDEX
+from tilesched.ir.expr import Expr, Var
+from tilesched.ir.signature import Signature, Tensor
+
+
+def address_of(tensor: str) -> Var:
+    return Var(tensor, "address", INDEX, 0, 2**62)
+
+
+def stride_of(tensor: str, dimension: int) -> Var:
+    """In elements."""
+    return Var(f"{tensor}_stride{dimension}", "stride", INDEX, -(2**40), 2**40)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The recipe of a TMA descriptor. Dimensions are in the tensor's order, the contiguous one last."""
+
+    tensor: str
+    element: int
+    extents: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    """In bytes, for all dimensions but the last."""
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: Expr
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    threads: int
+    cluster: int
+    shared_bytes: int
+    clusters: Expr
+    """How many clusters (or blocks, without clusters) there is work for."""
+    persistent: bool
+    """Launch no more clusters than can be resident at once."""
+    parameters: tuple[Scalar | TensorMap | None, ...]
+    """None stands for the number of blocks launched."""
+    instructions: tuple[str, ...]
+    registers: int
+    spilled_bytes: int
+    source: str
+    ptx: str
+    cubin: str
+    """In base 64."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    guards: tuple[tuple[Expr, str], ...]
+    """Conditions on the call's values, each with what it asks for in words."""
+    workspaces: tuple[Tensor, ...]
+    launches: tuple[Launch, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    target: str
+    capability: tuple[int, int]
+    signature: Signature
+    variants: tuple[Variant, ...]
+    """A call takes the first whose guards hold."""
+
+
+RECORDS = (Plan, Variant, Launch, Scalar, TensorMap, Signature, Tensor)

@@ -1,0 +1,41 @@
+"""What `kernel.report()` tells."""
+
+from dataclasses import dataclass
+
+from tilesched.ir.signature import Tensor
+from tilesched.ir.text import show
+from tilesched.runtime.plan import Launch, Plan
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    name: str
+    target: str
+    origin: str
+    launches: tuple[Launch, ...]
+    workspaces: tuple[Tensor, ...]
+    conditions: tuple[str, ...]
+    """What arguments must satisfy to take these launches, and not the plain schedule."""
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, origin: str) -> "Report":
+        first = plan.variants[0]
+        conditions = tuple(dict.fromkeys(words for _, words in first.guards))
+        return cls(plan.name, plan.target, origin, first.launches, first.workspaces, conditions, first.warnings)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name} for {self.target} ({self.origin})"]
+        for launch in self.launches:
+            unit = f"clusters of {launch.cluster} blocks" if launch.cluster > 1 else "blocks"
+            lines += [
+                f"launch {launch.symbol}",
+                f"  grid          work for {show(launch.clusters)} {unit} of {launch.threads} threads"
+                + ", persistent" * launch.persistent,
+                f"  instructions  {', '.join(launch.instructions)}",
+                f"  registers     {launch.registers} a thread at launch, {launch.spilled_bytes} bytes spilled",
+                f"  shared memory {launch.shared_bytes:,} bytes",
+            ]
+        lines += [f"workspace {tensor}" for tensor in self.workspaces]
+        lines += [f"runs where {condition}" for condition in self.conditions]
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])

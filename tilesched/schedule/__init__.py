@@ -1,0 +1,1 @@
+"""The scheduling primitives. Each checks, then returns a new program."""

@@ -1,0 +1,70 @@
+"""Primitives that hand loops to the GPU's blocks."""
+
+import math
+from dataclasses import replace
+
+from tilesched.arch.target import LARGEST_CLUSTER, Target
+from tilesched.ir.expr import as_int
+from tilesched.ir.program import For, Program, descend, operations
+from tilesched.ir.rewrite import loads
+from tilesched.ir.text import show
+from tilesched.schedule.handles import Loop, Refusal, check_count
+from tilesched.schedule.loops import chain_of
+
+
+def _parallel(program: Program, handle: Loop) -> For:
+    loop = handle.find(program)
+    if loop.kind != "serial":
+        raise Refusal(f"{handle.name} is already a {loop.kind} loop.")
+    for op, _ in operations(loop.body):
+        if op.is_carried_by(loop):
+            raise Refusal(
+                f"{handle.name} steps through the reduction of {op.name}, so its iterations are not independent."
+            )
+    if loads(loop.stop) or any(var.kind == "loop" for var in loop.stop.variables):
+        raise Refusal(f"the extent of {handle.name}, {show(loop.stop)}, is not known at the launch.")
+    return loop
+
+
+def _bound(program: Program, handle: Loop) -> For:
+    if (loop := handle.find(program)).kind != "block":
+        raise Refusal(f"{handle.name} is not bound to blocks. Call bind({handle.name}, 'block') first.")
+    return loop
+
+
+def bind(program: Program, loops: list[Loop], level: str) -> tuple[Program, None]:
+    if level != "block" and not str(level).startswith("blockIdx"):
+        raise Refusal(
+            f"loops bind to 'block', not {level!r}. Threads follow from the layouts, and warps from specialize."
+        )
+    for handle in loops:
+        loop = _parallel(program, handle)
+        program = program.replaced(loop, replace(loop, kind="block"))
+    return program, None
+
+
+def cluster(program: Program, target: Target, handle: Loop) -> tuple[Program, None]:
+    loop = _parallel(program, handle)
+    if not target.supports("cluster"):
+        raise Refusal(f"{target} has no clusters.")
+    others = [n for n, _ in descend(program.path_to(loop)[:1]) if isinstance(n, For) and n.kind == "cluster"]
+    blocks = (as_int(loop.stop) or 0) * math.prod(other.stop.high for other in others)
+    if not 0 < blocks <= LARGEST_CLUSTER:
+        raise Refusal(
+            f"a cluster has a constant number of blocks, at most {LARGEST_CLUSTER}; with {handle.name} it would have "
+            f"{blocks or show(loop.stop)}. Split the axis twice, and give the inner loop."
+        )
+    return program.replaced(loop, replace(loop, kind="cluster")), None
+
+
+def persist(program: Program, handle: Loop) -> tuple[Program, None]:
+    loop = _bound(program, handle)
+    return program.replaced(loop, replace(loop, persistent=True)), None
+
+
+def rasterize(program: Program, outer: Loop, inner: Loop, band: int) -> tuple[Program, None]:
+    first, second = _bound(program, outer), _bound(program, inner)
+    chain = [loop for loop in chain_of(program, [outer, inner]) if loop.kind != "cluster"]
+    if [loop.var for loop in chain] != [first.var, second.var]:
+        raise Refusal(f"{inner.name} must be the next block loop inside {outer.name}. Use reorder.")
+    return program.replaced(first, replace(first, band=check_count("the band", band))), None

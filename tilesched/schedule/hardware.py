@@ -1,0 +1,45 @@
+"""Primitives that say which instruction does an operation, and which warps."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import select_instruction
+from tilesched.arch.instruction import Unfit
+from tilesched.arch.target import BLOCK_WARPS, WARPGROUP, Target
+from tilesched.ir.program import Program, Role
+from tilesched.schedule.handles import Refusal, Stage, check_count
+
+# PTX ISA, "setmaxnreg".
+_BUDGETS = range(24, 257, 8)
+
+
+def tensorize(program: Program, target: Target, stages: list[Stage], instruction: str) -> tuple[Program, None]:
+    for stage in stages:
+        op = stage.operation(program)
+        try:
+            entry = select_instruction(instruction, op, program, target)
+        except Unfit as reason:
+            raise Refusal(f"{op.name} cannot use {instruction}: {reason}") from None
+        program = program.replaced(op, replace(op, instruction=entry.name))
+    return program, None
+
+
+def specialize(
+    program: Program, stages: list[Stage], name: str, warps: int, registers: int | None
+) -> tuple[Program, None]:
+    if not isinstance(name, str) or not name:
+        raise Refusal(f"a role needs a name, such as 'loader' or 'math', not {name!r}.")
+    role = Role(name, check_count("warps", warps), registers)
+    if warps > BLOCK_WARPS:
+        raise Refusal(f"a block has at most {BLOCK_WARPS} warps, not {warps}.")
+    if registers is not None and (check_count("registers", registers) not in _BUDGETS or warps % WARPGROUP):
+        raise Refusal(
+            f"a register budget is a multiple of 8 from 24 to 256, for whole warpgroups of {WARPGROUP} warps; "
+            f"{name} asks for {registers} in {warps} warps."
+        )
+    known = next((other for other in program.roles if other.name == name), role)
+    if known != role:
+        raise Refusal(f"the role {name} already has {known.warps} warps and registers={known.registers}.")
+    for stage in stages:
+        op = stage.operation(program)
+        program = program.replaced(op, replace(op, role=name))
+    return replace(program, roles=tuple(dict.fromkeys((*program.roles, role)))), None

@@ -1,0 +1,72 @@
+"""Primitives that say where a stage is computed."""
+
+from dataclasses import replace
+
+from tilesched.ir.expr import Expr, Load
+from tilesched.ir.program import Buffer, For, Operation, Path, Program, Statement, common_path, operations, transform
+from tilesched.ir.regions import read_window
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.text import listing
+from tilesched.schedule.handles import Loop, Refusal, Stage
+
+
+def _intermediate(program: Program, stage: Stage) -> Operation:
+    """A stage that may be moved: no output, and in no loop of its own."""
+    op = stage.operation(program)
+    if program.is_output(op.name):
+        raise Refusal(f"{op.name} is an output. Split its own axes, or move its computation with cache_write.")
+    path = program.paths[op.name]
+    scope = common_path([path, *(program.paths[reader.name] for reader in program.readers(op.name))])
+    if own := path[len(scope) :]:
+        names = listing([loop.var.name for loop in own])
+        raise Refusal(f"{op.name} already has loops of its own ({names}). Place a stage before splitting it.")
+    return op
+
+
+def insert_for(program: Program, op: Operation, buffer: Buffer, readers: list[str], scope: Path) -> Program:
+    """Put `op` into the innermost loop of `scope`, before its first reader and narrowed to what they read."""
+    uses = [(program.operations[name], program.paths[name][len(scope) :]) for name in readers]
+    op = replace(op, axes=read_window(op.spatial, buffer, uses) + op.reduced)
+    body = program.loops[scope[-1].var.name].body if scope else program.body
+    first = next(node for node in body if any(inner.name in readers for inner, _ in operations([node])))
+    inside = {inner.name for inner, _ in operations([first])}
+    if late := [source for source in op.sources if source in inside]:
+        raise Refusal(f"{op.name} reads {listing(late)}, which is computed further inside. Move that out first.")
+    return program.with_buffer(buffer).replaced(first, op, first)
+
+
+def scope_of(program: Program, loop: Loop, stage: str, readers: list[str]) -> Path:
+    scope = program.path_to(loop.find(program))
+    if outside := [name for name in readers if scope[-1].var not in [outer.var for outer in program.paths[name]]]:
+        raise Refusal(
+            f"{listing(outside)} reads {stage} outside the loop {loop.name}. Move readers before what they read."
+        )
+    return scope
+
+
+def compute_at(program: Program, stage: Stage, loop: Loop) -> tuple[Program, None]:
+    op, buffer = _intermediate(program, stage), stage.buffer(program)
+    readers = [reader.name for reader in program.readers(op.name)]
+    scope = scope_of(program, loop, op.name, readers)
+    buffer = replace(buffer, memory="register") if buffer.memory == "global" else buffer
+    return insert_for(program.replaced(op), op, buffer, readers, scope), None
+
+
+def compute_inline(program: Program, stage: Stage) -> tuple[Program, None]:
+    op = _intermediate(program, stage)
+    if op.combiner:
+        raise Refusal(f"{op.name} is a reduction; only elementwise stages can be inlined. Use compute_at.")
+
+    def expand(load: Load) -> Expr | None:
+        values = {axis.var: index for axis, index in zip(op.axes, load.indices, strict=False)}
+        return substitute(op.value, values) if load.buffer == op.name else None
+
+    def inline(node: Statement) -> list[Statement] | None:
+        if isinstance(node, For) and op.name in (x.buffer for x in loads(node.stop)):
+            raise Refusal(f"the loop {node.var.name} takes its extent from {op.name}.")
+        if isinstance(node, Operation) and op.name in node.sources:
+            return [replace(node.changed(lambda e: rewrite_loads(e, expand)), instruction=None)]
+        return [] if node is op else None
+
+    buffers = tuple(buffer for buffer in program.buffers if buffer.name != op.name)
+    return replace(program, body=transform(program.body, inline), buffers=buffers), None

@@ -1,0 +1,56 @@
+"""The plain schedule: correct for every graph and every stride, and coalesced where it can be."""
+
+from tilesched.arch.common.threads import reduces_across_lanes
+from tilesched.ir.expr import ONE, Call, Expr, as_int
+from tilesched.ir.program import Operation, Program
+from tilesched.ir.rewrite import loads, walk
+from tilesched.schedule.schedule import Schedule
+
+# For a block of 4 warps: a few elements a thread, one reduction a thread, or a few reductions a warp.
+_ELEMENTS, _REDUCTIONS, _SHARED_REDUCTIONS = 1024, 128, 8
+_DEEPEST_INLINED = 40
+
+
+def _depth(root: Expr) -> int:
+    depths: dict[Expr, int] = {}
+    for node in walk(root):
+        depths[node] = 1 + max((depths[child] for child in node.children), default=0)
+    return depths[root]
+
+
+def is_view(op: Operation) -> bool:
+    """Whether a stage only moves or converts elements."""
+    arithmetic = [n for n in walk(op.value) if isinstance(n, Call) and n.op != "cast" and loads(n)]
+    return op.combiner is None and not arithmetic
+
+
+def is_worth_inlining(program: Program, op: Operation) -> bool:
+    if op.combiner or program.is_output(op.name) or program.paths[op.name] or _depth(op.value) > _DEEPEST_INLINED:
+        return False
+    uses = [load for reader in program.readers(op.name) for load in reader.reads if load.buffer == op.name]
+    return len(uses) == 1 or is_view(op)
+
+
+def tile_remaining(s: Schedule) -> None:
+    """Make a launch of each stage that is in no loop and touches only global memory."""
+    for op in s.program.body:
+        if not isinstance(op, Operation) or any(
+            s.program.by_name[name].memory != "global" for name in (op.name, *op.sources)
+        ):
+            continue
+        room = _ELEMENTS if not op.combiner else _SHARED_REDUCTIONS if reduces_across_lanes(op) else _REDUCTIONS
+        factors = []
+        for axis in reversed(op.spatial):
+            factors.append(max(min(as_int(axis.size) or room, room), 1))
+            room //= factors[-1]
+        tiled = zip(s.axes(op.name), op.spatial, reversed(factors), strict=False)
+        if loops := [s.split(handle, factor)[0] for handle, axis, factor in tiled if axis.size is not ONE]:
+            s.bind(loops)
+
+
+def schedule_plainly(s: Schedule) -> None:
+    """Inline the elementwise stages that are read once, and make a launch of each stage that remains."""
+    for name in list(s.program.operations):
+        if is_worth_inlining(s.program, s.program.operations[name]):
+            s.compute_inline(name)
+    tile_remaining(s)

@@ -1,0 +1,248 @@
+"""`Schedule`: the primitives as methods, each call recorded in a trace."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tilesched.arch.target import Target
+from tilesched.errors import ArgumentError, ScheduleError
+from tilesched.frontend.operator import Operator
+from tilesched.ir.dtypes import canonical
+from tilesched.ir.printer import show_program
+from tilesched.ir.program import Program
+from tilesched.ir.text import unique
+from tilesched.schedule import algebra, grid, hardware, loops, placement, staging
+from tilesched.schedule.handles import Axis, Loop, Refusal, Stage
+from tilesched.schedule.targets import resolve_target
+from tilesched.schedule.trace import Step, Trace, decode
+
+T = TypeVar("T")
+Chooser = Callable[[str, list[Any]], Any]
+StageLike = Any
+"""A `Stage`, a tensor's name, or the TE tensor itself."""
+
+PRIMITIVES = frozenset(
+    "choose split reorder fuse unroll bind cluster persist rasterize compute_at compute_inline cache_read cache_write "
+    "swizzle pipeline tensorize specialize hoist_factors round_to".split()
+)
+
+
+class Schedule:
+    """How to run `operator` on `target`. `print(s)` shows the program, and `print(s.trace)` the calls so far.
+
+    A primitive that refuses raises `ScheduleError` and changes nothing. Where one takes stages, it takes one
+    or a list. `chooser` answers `choose`; without it, each choice is its first option.
+    """
+
+    def __init__(self, operator: Operator, target: str | Target | None = None, chooser: Chooser | None = None) -> None:
+        if not isinstance(operator, Operator):
+            raise ArgumentError(
+                f"Expected a tilesched.Operator, not {type(operator).__name__}. Call Operator(inputs, outputs) first."
+            )
+        self.operator, self.target = operator, resolve_target(target)
+        self.program, self.trace = operator.program, Trace()
+        self._chooser = chooser
+
+    def __str__(self) -> str:
+        return show_program(self.program)
+
+    def copy(self) -> Schedule:
+        return copy.copy(self)
+
+    def replay(self, steps: Sequence[Sequence[Any]]) -> Schedule:
+        """Apply the result of `trace.to_json()`, and return this schedule."""
+        trial = self.copy()
+        try:
+            for primitive, arguments, keywords in steps:
+                if primitive not in PRIMITIVES:
+                    raise ScheduleError(f"replay: {primitive!r} is no primitive of this version of tilesched.")
+                getattr(trial, primitive)(
+                    *decode(arguments, trial.program), **{k: decode(v, trial.program) for k, v in keywords.items()}
+                )
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ScheduleError(f"replay: the trace does not fit {self.operator.name} ({error}).") from None
+        self.program, self.trace = trial.program, trial.trace
+        return self
+
+    # Looking at the program
+
+    def stage(self, stage: StageLike) -> Stage:
+        if isinstance(stage, Stage | str):
+            return stage if isinstance(stage, Stage) else Stage(stage)
+        if hasattr(stage, "op") and stage in self.operator.tensor_names:
+            return Stage(self.operator.tensor_names[stage])
+        raise ScheduleError(
+            f"Expected a stage, its name, or a tensor of {self.operator.name}; got {_described(stage)}."
+        )
+
+    def axes(self, stage: StageLike) -> tuple[Axis, ...]:
+        """A stage's axes: those of its result, then the reduced ones."""
+        handle = self.stage(stage)
+        op = _named("axes", lambda: handle.operation(self.program))
+        return tuple(Axis(handle, n, axis.var.name) for n, axis in enumerate(op.axes))
+
+    def loops(self, stage: StageLike) -> tuple[Loop, ...]:
+        """The loops around a stage, outermost first."""
+        op = _named("loops", lambda: self.stage(stage).operation(self.program))
+        return tuple(Loop(loop.var.name) for loop in self.program.paths[op.name])
+
+    def shared_bytes(self, stages: StageLike) -> int:
+        """The shared memory that some shared buffers take, with all their pipeline stages."""
+        ops = _named("shared_bytes", lambda: [stage.operation(self.program) for stage in self._stages(stages)])
+        return sum(staging.shared_bytes(self.program, op.name) for op in ops)
+
+    def choose(self, name: str, options: Sequence[T]) -> T:
+        """One of `options` (numbers, strings, booleans, None, or tuples of them), for a tuner to decide."""
+        plain = [_plain(option) for option in options]
+        if not plain:
+            raise ScheduleError(f"choose: {name} has no options.")
+        name = unique(str(name), self.trace.choices)
+        value: T = self._chooser(name, plain) if self._chooser and len(plain) > 1 else plain[0]
+        self.trace = Trace((*self.trace.steps, Step("choose", (name, plain), {}, value, self.program)))
+        return value
+
+    # Loops
+
+    def split(self, axis: Axis | Loop, factor: int) -> tuple[Loop, Any]:
+        """Cut an axis into tiles of `factor`. Returns the new loop, and the axis, now a tile long.
+
+        Given a loop, returns an outer and an inner loop. Edges are guarded.
+        """
+        axis = axis if isinstance(axis, Axis) else _loop("split", axis)
+        return self._apply(loops.split, axis, _plain(factor))  # type: ignore[no-any-return]
+
+    def reorder(self, *order: Loop | Sequence[Loop]) -> None:
+        """Permute nested loops into the order given, outermost first."""
+        self._apply(loops.reorder, _loops("reorder", order))
+
+    def fuse(self, outer: Loop, inner: Loop) -> Loop:
+        """Make one loop of two that are directly nested."""
+        return self._apply(loops.fuse, _loop("fuse", outer), _loop("fuse", inner))  # type: ignore[no-any-return]
+
+    def unroll(self, loop: Loop) -> None:
+        """Write out a loop's iterations. Loops that step through registers are unrolled without being asked."""
+        self._apply(loops.unroll, _loop("unroll", loop))
+
+    # The grid
+
+    def bind(self, loop: Loop | Sequence[Loop], level: str = "block") -> None:
+        """Give each iteration of the outermost loops to a block of its own."""
+        self._apply(grid.bind, _loops("bind", [loop]), level)
+
+    def cluster(self, loop: Loop) -> None:
+        """Give a short loop to the blocks of a cluster. TMA loads that do not depend on it are multicast."""
+        self._apply(grid.cluster, self.target, _loop("cluster", loop))
+
+    def persist(self, loop: Loop) -> None:
+        """Launch only as many blocks as are resident at once, and let them loop over this grid's tiles."""
+        self._apply(grid.persist, _loop("persist", loop))
+
+    def rasterize(self, outer: Loop, inner: Loop, band: int) -> None:
+        """Visit tiles in bands of `band` iterations of `outer`, so that blocks running together share operands."""
+        self._apply(grid.rasterize, _loop("rasterize", outer), _loop("rasterize", inner), _plain(band))
+
+    # Where stages are computed
+
+    def compute_at(self, stage: StageLike, loop: Loop) -> None:
+        """Compute in each iteration of `loop` just what it reads of `stage`: in registers, unless that is shared."""
+        self._apply(placement.compute_at, self.stage(stage), _loop("compute_at", loop))
+
+    def compute_inline(self, stage: StageLike) -> None:
+        """Substitute an elementwise stage into its readers."""
+        self._apply(placement.compute_inline, self.stage(stage))
+
+    def cache_read(self, stage: StageLike, memory: str, readers: StageLike = None, at: Loop | None = None) -> Stage:
+        """Let `readers` (by default, all) read a copy in "shared" or "register" memory, and return the copy.
+
+        It is made in the loop `at`, by default the innermost one around all readers.
+        """
+        chosen = None if readers is None else self._stages(readers)
+        return self._apply(
+            staging.cache_read, self.stage(stage), memory, readers=chosen, at=at and _loop("cache_read", at)
+        )  # type: ignore[no-any-return]
+
+    def cache_write(self, stage: StageLike, memory: str) -> Stage:
+        """Compute into "shared" or "register" memory, in the stage returned. `stage` becomes a copy from there."""
+        return self._apply(staging.cache_write, self.stage(stage), memory)  # type: ignore[no-any-return]
+
+    def swizzle(self, stages: StageLike, width: int | None) -> None:
+        """None, 32, 64 or 128 bytes. By default a shared buffer has the widest that divides its rows."""
+        self._apply(staging.swizzle, self._stages(stages), _plain(width))
+
+    def pipeline(self, stages: StageLike, depth: int) -> None:
+        """Give shared buffers `depth` stages, so that their writer can run ahead of their readers."""
+        self._apply(staging.pipeline, self.target, self._stages(stages), _plain(depth))
+
+    # Instructions and warps
+
+    def tensorize(self, stages: StageLike, instruction: str) -> None:
+        """Do a copy with "tma", or a matrix product with "wgmma"."""
+        self._apply(hardware.tensorize, self.target, self._stages(stages), instruction)
+
+    def specialize(self, stages: StageLike, role: str, warps: int = 4, registers: int | None = None) -> None:
+        """Give stages to a role: `warps` warps that do nothing else, with `registers` registers a thread."""
+        self._apply(hardware.specialize, self._stages(stages), role, warps=_plain(warps), registers=_plain(registers))
+
+    # Arithmetic
+
+    def hoist_factors(self, stage: StageLike) -> Stage:
+        """Move the factors that a sum does not run over out of it. Returns the sum; `stage` becomes its scaling."""
+        return self._apply(algebra.hoist_factors, self.stage(stage))  # type: ignore[no-any-return]
+
+    def round_to(self, stage: StageLike, dtype: object) -> None:
+        """Store a computed float32 stage in a narrower float, so that tensor cores can read it."""
+        self._apply(algebra.round_to, self.stage(stage), canonical(dtype))
+
+    def _stages(self, stages: StageLike) -> list[Stage]:
+        return [self.stage(stage) for stage in (stages if isinstance(stages, list | tuple) else [stages])]
+
+    def _apply(self, primitive: Callable[..., tuple[Program, Any]], *arguments: Any, **keywords: Any) -> Any:
+        program, result = _named(primitive.__name__, lambda: primitive(self.program, *arguments, **keywords))
+        recorded = tuple(argument for argument in arguments if argument is not self.target)
+        step = Step(
+            primitive.__name__, recorded, {k: v for k, v in keywords.items() if v is not None}, result, self.program
+        )
+        self.program, self.trace = program, Trace((*self.trace.steps, step))
+        return result
+
+
+def _named(primitive: str, action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except Refusal as refusal:
+        raise ScheduleError(f"{primitive}: {refusal}") from None
+
+
+def _described(value: object) -> str:
+    kind = type(value).__name__
+    return f"the {kind.lower()} {value.name}" if isinstance(value, Stage | Axis | Loop) else f"a value of type {kind}"
+
+
+def _loop(primitive: str, value: object) -> Loop:
+    if not isinstance(value, Loop):
+        raise ScheduleError(
+            f"{primitive}: expected a loop, but got {_described(value)}. Axes come from s.axes(stage), and loops from s.split(axis, factor)."
+        )
+    return value
+
+
+def _loops(primitive: str, values: Sequence[object]) -> list[Loop]:
+    return [
+        _loop(primitive, item) for value in values for item in (value if isinstance(value, list | tuple) else [value])
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """`value` as something that a trace can hold."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise ScheduleError(
+        f"A trace holds numbers, strings, booleans, None and tuples of them, but not {_described(value)}."
+    )
