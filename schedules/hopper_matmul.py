@@ -44,7 +44,10 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
         for axis, size, count in ((matmul.m, rows, across_m), (matmul.n, columns, across_n))
         if count > 1
     ]
-    banded, band = s.choose("band", [(axis, band) for band in (8, 4, 16, 2, 32) for axis in ("m", "n")])
+    counts = {"m": -(-m // (rows * across_m)), "n": -(-n // (columns * across_n))}
+    bands = [(axis, band) for band in (8, 4, 16, 2, 32) for axis in counts if band < 2 * counts[axis]]
+    one_wave = not batches and counts["m"] * counts["n"] * across_m * across_n <= s.target.device.multiprocessors
+    banded, band = s.choose("band", bands[: 1 if one_wave else None] or [("m", 1)])
     if banded == "n":
         s.reorder(tiles := tiles[::-1])
     s.bind([*batches, *tiles])

@@ -26,8 +26,7 @@ from tilesched.errors import (
 
 if TYPE_CHECKING:
     from tilesched.autotune.apply import compile
-    from tilesched.autotune.check import check
-    from tilesched.autotune.measure import benchmark
+    from tilesched.autotune.check import benchmark, check
     from tilesched.autotune.tuner import tune
     from tilesched.codegen.build import build
     from tilesched.frontend.operator import Operator
@@ -63,7 +62,7 @@ _HOMES = {
     "Kernel": "runtime.kernel",
     "Operator": "frontend.operator",
     "Schedule": "schedule.schedule",
-    "benchmark": "autotune.measure",
+    "benchmark": "autotune.check",
     "build": "codegen.build",
     "check": "autotune.check",
     "compile": "autotune.apply",

@@ -86,6 +86,10 @@ def _primary_context(ordinal: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 
+def make_current(ordinal: int) -> None:
+    call("cuCtxSetCurrent", _primary_context(ordinal))
+
+
 @contextmanager
 def using(ordinal: int) -> Iterator[None]:
     context = _primary_context(ordinal)

@@ -52,9 +52,12 @@ class DeviceArray:
         view.__dict__.update(self.__dict__, shape=(math.prod(self.shape),), _owner=self)
         return view
 
+    def fill(self, byte: int) -> None:
+        self._call("cuMemsetD8", self.pointer, byte, self.nbytes)
+
     def poison(self) -> None:
         """Set every bit, which makes each float a NaN."""
-        self._call("cuMemsetD8", self.pointer, 0xFF, self.nbytes)
+        self.fill(0xFF)
 
     def numpy(self, box: tuple[range, ...] | None = None) -> NDArray[Any]:
         """A copy on the host, of all elements or of a box of them."""
@@ -63,7 +66,7 @@ class DeviceArray:
         partial = [d for d, span in enumerate(box) if len(span) < self.shape[d]]
         outer = partial[-1] if partial else 0  # the dimensions from here on are one run of memory
         for index in itertools.product(*(range(len(span)) for span in box[:outer])) if result.size else ():
-            corner = [span.start + i for span, i in itertools.zip_longest(box, index, fillvalue=0)]  # type: ignore[union-attr,operator]
+            corner = [span.start + i for span, i in zip(box, (*index, *[0] * len(box)), strict=False)]
             run, offset = result[(*index, ...)], sum(i * stride for i, stride in zip(corner, strides, strict=True))
             self._call("cuMemcpyDtoH", run.ctypes.data, self.pointer + offset * result.itemsize, run.nbytes)
         return result

@@ -1,0 +1,102 @@
+"""`check` and `benchmark`: the tuner's own test and timer, for any kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilesched.autotune.harness import Harness
+from tilesched.autotune.inputs import Sizes, random_inputs, size_points
+from tilesched.autotune.reference import Mismatch, Reference, box_from, roundoff
+from tilesched.errors import ArgumentError, CheckError
+from tilesched.ir.signature import Values, check_dtype
+from tilesched.runtime import driver
+from tilesched.runtime.kernel import Kernel
+from tilesched.schedule.schedule import Schedule
+
+_RAGGED_EXTENT = 328  # for a symbolic extent: aligned for TMA, and a multiple of no tile
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A passed check."""
+
+    evidence: str
+    """Either "executed" or "assembled"."""
+    summary: str
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def _schedule_of(kernel: Kernel) -> Schedule:
+    if not isinstance(kernel, Kernel) or not isinstance(kernel.schedule, Schedule):
+        raise ArgumentError(f"Expected a kernel from build, compile or tune, not {type(kernel).__name__}.")
+    return kernel.schedule
+
+
+def _points(kernel: Kernel, inputs: Sequence[Any], sizes: Sizes | None, default: int | None) -> list[Values]:
+    signature = kernel.plan.signature
+    if not inputs:
+        return [signature.named(point) for point in size_points(signature, sizes, default)]
+    signature.check_count(len(inputs))
+    for tensor, array in zip(signature.inputs, inputs, strict=True):
+        if not isinstance(array, np.ndarray):
+            raise ArgumentError(f"Give inputs as NumPy arrays; {tensor.name} is of type {type(array).__name__}.")
+        check_dtype(tensor, array.dtype.name)
+    return [signature.bind([array.shape for array in inputs], sizes or {})]
+
+
+def runs_here(capability: tuple[int, int]) -> bool:
+    return driver.has_gpu() and driver.current_device().capability == capability
+
+
+def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
+    """Compare a kernel with its declaration, on random inputs or on the NumPy arrays given.
+
+    Raises `CheckError`, which names the first wrong element and says whether the schedule or the generated
+    code is at fault. Without a GPU of the kernel's target it can check only the schedule, and says so.
+    """
+    schedule = _schedule_of(kernel)
+    declaration, everywhere = schedule.operator.program, True
+    inner = roundoff(declaration, schedule.program)
+    for values in _points(kernel, inputs, sizes, _RAGGED_EXTENT):
+        if runs_here(kernel.plan.capability):
+            harness = Harness(schedule.operator, schedule.target.name, values, inputs)
+            reference, mismatch = harness.reference, harness.verify(kernel, inner)
+            everywhere &= harness.witness is not None and not harness.partly_compared
+        else:
+            reference = Reference(declaration, inputs or random_inputs(declaration, values, coarse=True), values)
+            mismatch = reference.first_mismatch(
+                lambda t, box, r=reference: r.interpreted(schedule.program, t, box), inner
+            )  # type: ignore[misc]
+        if mismatch:
+            raise CheckError(f"{kernel.name} is wrong: {mismatch}. {_blame(schedule, reference, mismatch, inner)}")
+    if not runs_here(kernel.plan.capability):
+        return Verdict(
+            "assembled",
+            f"{kernel.name} was assembled but not run, since there is no {kernel.plan.target} GPU here. "
+            "In the interpreter, its schedule matches float64 on sample tiles of each output.",
+        )
+    rest = "and the plain schedule on every element" if everywhere else "of each output"
+    return Verdict(
+        "executed", f"{kernel.name} ran on {driver.current_device().name}. It matches float64 on sample tiles {rest}."
+    )
+
+
+def _blame(schedule: Schedule, reference: Reference, mismatch: Mismatch, inner: float) -> str:
+    output = mismatch.output
+    box = tuple(span[:1] for span in box_from(mismatch.index, output.shape_at(reference.values)))
+    if reference.compare(output, box, reference.interpreted(schedule.program, output, box), inner):
+        return "The schedule is at fault: the interpreter gets that element wrong too."
+    return "The generated code is at fault: the schedule gives the right value in the interpreter."
+
+
+def benchmark(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> float:
+    """The seconds that one call takes on the GPU: the median of CUDA-graph replays, with a cold L2 cache."""
+    schedule = _schedule_of(kernel)
+    values, *others = _points(kernel, inputs, sizes, None)
+    if others:
+        raise ArgumentError("benchmark times one size at a time. Give one value for each extent.")
+    return Harness(schedule.operator, schedule.target.name, values, inputs).time([kernel], rounds=9, seconds=0.02)[0]

@@ -1,0 +1,46 @@
+"""An analytic estimate of a launch's time. It ranks candidates; it is never reported as a measurement."""
+
+import math
+
+from tilesched.arch.target import Device
+from tilesched.autotune.features import Profile
+
+_LAUNCH_SECONDS = 1.5e-6
+_LOAD_LATENCY = 900  # cycles from asking for a tile to having it in shared memory
+_STEP_CYCLES = 24  # the barriers and fences around each tensor-core operation
+_TILE_CYCLES = 300
+_SHARED_BYTES_A_CYCLE, _FETCHED_BYTES_A_CYCLE, _STORED_BYTES_A_CYCLE = 128, 56, 40
+_LANES, _ACCESSES_A_CYCLE = 128, 16
+# A GPU at its power limit pays for moving data even where that is hidden behind arithmetic.
+_SHARE_OF_HIDDEN_TIME = 0.08
+
+
+def resident_blocks(p: Profile, device: Device) -> float:
+    """Clusters of more than two leave multiprocessors unused, since none may span two GPU slices."""
+    return device.multiprocessors if p.cluster <= 2 else device.multiprocessors * 0.92 // p.cluster * p.cluster
+
+
+def tile_cycles(p: Profile, device: Device) -> float:
+    narrow = 1 + 0.1 * math.log2(128 / max(p.swizzle, 16))
+    tensor = p.multiply_adds / device.tensor_rate + p.steps * _STEP_CYCLES / p.warpgroups
+    shared = p.operand_bytes / _SHARED_BYTES_A_CYCLE
+    transfer = p.loaded_bytes / _FETCHED_BYTES_A_CYCLE * narrow
+    # A stage must be refilled while the others are read, less the one that the tensor cores still hold.
+    fetch = max(transfer, (transfer + p.steps * _LOAD_LATENCY) / max(p.stages - 1.25, 0.5))
+    looped = p.looped_operations / _LANES
+    parts = [tensor, shared, fetch, looped]
+    main = max(parts) + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts)) + fetch * (not p.overlaps)
+    tail = (p.scalar_operations - p.looped_operations) / _LANES + p.thread_accesses / _ACCESSES_A_CYCLE
+    tail += p.stored_bytes / _STORED_BYTES_A_CYCLE / (1 + 0.25 * (p.store_stages > 1)) + 40 * p.stores
+    return main + tail + _TILE_CYCLES + _LOAD_LATENCY * (not p.persistent)
+
+
+def estimate(p: Profile, device: Device) -> float:
+    """Seconds."""
+    waves = math.ceil(p.tiles / resident_blocks(p, device))
+    parts = [
+        waves * tile_cycles(p, device) / device.clock,
+        p.tiles * (p.fetched_bytes + p.stored_bytes) / device.cache_bandwidth,
+        p.memory_bytes / device.memory_bandwidth,
+    ]
+    return _LAUNCH_SECONDS + max(parts) + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts))

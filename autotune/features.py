@@ -1,0 +1,157 @@
+"""What a scheduled program asks of the GPU, counted from its IR."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.target import WARPGROUP
+from tilesched.ir.contraction import contraction
+from tilesched.ir.dtypes import size_of
+from tilesched.ir.evaluate import FUNCTIONS, evaluate
+from tilesched.ir.expr import Call, Expr, Var
+from tilesched.ir.program import For, Operation, Path, Program, operations
+from tilesched.ir.rewrite import loads, walk
+from tilesched.schedule.schedule import Schedule
+
+_UNKNOWN_EXTENT = 1024  # for one that is read from a tensor
+
+
+@dataclass
+class Profile:
+    """One launch. Amounts are for one block's tile unless they say otherwise."""
+
+    tiles: float = 1
+    cluster: float = 1
+    persistent: float = 0
+    band: float = 0
+    band_is_rows: float = 0
+    warps: float = WARPGROUP
+    shared_bytes: float = 0
+    stages: float = 1
+    swizzle: float = 128
+    steps: float = 1
+    """Tensor-core operations, one after another."""
+    rows: float = 0
+    columns: float = 0
+    depth: float = 0
+    warpgroups: float = 1
+    multiply_adds: float = 0
+    operand_bytes: float = 0
+    """That the tensor cores read from shared memory."""
+    loaded_bytes: float = 0
+    fetched_bytes: float = 0
+    """From the L2 cache, where a multicast counts once."""
+    memory_bytes: float = 0
+    """Of the whole launch, from or to device memory."""
+    stored_bytes: float = 0
+    stores: float = 0
+    store_stages: float = 0
+    scalar_operations: float = 0
+    looped_operations: float = 0
+    """Those of the scalar operations that share a loop with the tensor cores."""
+    thread_accesses: float = 0
+    """Elements of global memory that threads load or store by themselves."""
+    overlaps: float = 0
+    """Loads have a role of their own."""
+
+
+def profiles(schedule: Schedule, sizes: Mapping[str, int]) -> list[Profile]:
+    program = schedule.program
+    values = {var: sizes.get(var.name, 1) for var in program.signature.variables}
+    return [_Counter(schedule, values, list(operations([node]))).profile for node in program.body]
+
+
+class _Counter:
+    def __init__(self, schedule: Schedule, values: dict[Var, int], ops: list[tuple[Operation, Path]]) -> None:
+        self.program: Program = schedule.program
+        self.values, self.device = dict(values), schedule.target.device
+        self.profile = p = Profile()
+        self.trips: dict[Var, float] = {}
+        for loop in (loop for _, path in ops for loop in path if loop.var not in self.trips):
+            start, stop = self.number(loop.start), self.number(loop.stop)
+            self.trips[loop.var], self.values[loop.var] = max(stop - start, 0), (start + stop) // 2
+        self.grid = [loop for loop in ops[0][1] if loop.kind in ("block", "cluster")]
+        p.tiles = math.prod(self.trips[loop.var] for loop in self.grid)
+        p.cluster = math.prod(self.trips[loop.var] for loop in self.grid if loop.kind == "cluster")
+        p.persistent = any(loop.persistent for loop in self.grid)
+        self.roles = {role.name: role.warps for role in self.program.roles}
+        p.warps = sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
+        self.pipelined = {path[-1].var for op, path in ops if path and instruction_of(op).issuer == "warpgroup"}
+        p.steps = 0
+        for op, path in ops:
+            self.count(op, path)
+        p.steps = max(p.steps, 1)
+
+    def number(self, e: Expr) -> int:
+        if loads(e) or not e.variables <= self.values.keys():
+            return min(e.high, _UNKNOWN_EXTENT) if e.low < 0 or e.high > 2**30 else e.high
+        return int(evaluate(e, self.values))
+
+    def count(self, op: Operation, path: Path) -> None:
+        p, entry, result = self.profile, instruction_of(op), self.program.by_name[op.name]
+        sizes = {axis.var: self.number(axis.size) for axis in op.axes}
+        repeats = math.prod(self.trips[loop.var] for loop in path if loop not in self.grid)
+        points = math.prod(sizes.values()) * repeats
+        written = math.prod(sizes[axis.var] for axis in op.spatial) * size_of(result.dtype)
+        if result.memory == "shared":
+            p.shared_bytes += written * result.stages
+        if entry.issuer == "warpgroup" and (product := contraction(op)):
+            m, n, k = (math.prod(sizes[axis.var] for axis in axes) for axes in (product.m, product.n, product.k))
+            p.rows, p.columns, p.depth, p.warpgroups = m, n, k, self.roles.get(op.role or "", WARPGROUP) / WARPGROUP
+            a_rows = m * (self.program.by_name[product.a.buffer].memory == "shared")
+            p.operand_bytes += (a_rows + n * m / 64) * k * size_of(product.b.dtype) * repeats
+            p.multiply_adds, p.steps = p.multiply_adds + points, p.steps + repeats
+        elif entry.issuer == "each":
+            work = points * sum(4 if n.op in FUNCTIONS else 1 for n in walk(op.value) if isinstance(n, Call))
+            p.scalar_operations += work
+            p.looped_operations += work * any(loop.var in self.pipelined for loop in path)
+        if result.memory == "global":
+            p.stored_bytes, p.stores = p.stored_bytes + written * repeats, p.stores + repeats
+            p.memory_bytes += written * repeats * p.tiles
+            p.thread_accesses += points * (entry.issuer == "each" and not op.combiner)
+            p.store_stages = self.program.by_name[op.sources[0]].stages if entry.issuer == "thread" else 0
+        for load in (x for x in op.reads if self.program.by_name[x.buffer].memory == "global"):
+            starts = {v for axis in op.axes if axis.var in load.variables for v in axis.start.variables}
+            amount = math.prod(n for var, n in sizes.items() if var in load.variables) * size_of(load.dtype) * repeats
+            peers = math.prod(self.trips[x.var] for x in self.grid if x.kind == "cluster" and x.var not in starts)
+            p.loaded_bytes += amount
+            p.fetched_bytes += amount / (peers if entry.multicasts else 1)
+            p.memory_bytes += self.traffic(load.buffer, amount, starts)
+            p.thread_accesses += points * (entry.issuer == "each")
+            if entry.completion == "barrier":
+                p.stages, p.swizzle = result.stages, min(p.swizzle, 128 if result.swizzle is None else result.swizzle)
+                p.overlaps = all(reader.role != op.role for reader in self.program.readers(op.name))
+
+    def traffic(self, name: str, amount: float, depends_on: set[Var]) -> float:
+        """Blocks that run together share what they read through the cache, as does a whole small tensor."""
+        tensor, p = self.program.by_name[name], self.profile
+        whole = math.prod(map(self.number, tensor.shape)) * size_of(tensor.dtype)
+        together = self.concurrent()
+        waves = p.tiles / max(math.prod(together.values()), 1)
+        streamed = waves * amount * math.prod(n for var, n in together.items() if var in depends_on)
+        return whole + max(streamed - whole, 0) * min(whole / self.device.cache_bytes, 1)
+
+    def concurrent(self) -> dict[Var, float]:
+        """How many iterations of each grid loop run at the same time."""
+        together = {loop.var: self.trips[loop.var] for loop in self.grid if loop.kind == "cluster"}
+        blocks: list[For] = [loop for loop in self.grid if loop.kind == "block"]
+        order = [(loop, self.trips[loop.var]) for loop in reversed(blocks)]
+        for n, (loop, trips) in enumerate(order):
+            if loop.band and n:
+                self.profile.band, self.profile.band_is_rows = min(loop.band, trips), self.is_first_axis(loop)
+                order[n - 1 : n + 1] = [
+                    (loop, min(loop.band, trips)),
+                    order[n - 1],
+                    (loop, trips / min(loop.band, trips or 1)),
+                ]
+                break
+        room = self.device.multiprocessors / max(self.profile.cluster, 1)
+        for loop, trips in order:
+            together[loop.var] = together.get(loop.var, 1) * (taken := max(min(trips, room), 1))
+            room /= taken
+        return together
+
+    def is_first_axis(self, loop: For) -> bool:
+        last = [op for op, _ in operations(loop.body)][-1]
+        return loop.var not in last.spatial[-1].start.variables if last.spatial else False

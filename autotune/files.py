@@ -1,0 +1,23 @@
+"""Users' text files, however they were saved."""
+
+import codecs
+import os
+from pathlib import Path
+
+from tilesched.errors import LogError
+
+PathLike = str | os.PathLike[str]
+
+
+def encoding_of(start: bytes) -> str:
+    """By the byte-order mark, else UTF-8."""
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def read_lines(path: PathLike, what: str) -> list[str]:
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise LogError(f"The {what} {path} cannot be read: {error.strerror}.") from None
+    text = data.decode(encoding_of(data), errors="replace")
+    return [line.lstrip("\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]

@@ -1,0 +1,63 @@
+"""Values for symbolic extents, and random inputs, for checking and timing."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesched.errors import ArgumentError
+from tilesched.ir.dtypes import is_float, numpy_type
+from tilesched.ir.evaluate import evaluate
+from tilesched.ir.program import Program
+from tilesched.ir.rewrite import loads
+from tilesched.ir.signature import Signature, Values
+from tilesched.ir.text import listing
+
+Sizes = Mapping[str, Any]
+"""For each symbolic extent, a typical value or a list of them. It may give scalars too."""
+
+_POOL = 1_000_003  # a prime, so that no two rows of a large tensor start at the same place in the pool
+
+
+def size_points(signature: Signature, sizes: Sizes | None, default: int | None = None) -> list[dict[str, Any]]:
+    """Every combination of `sizes`, smallest first, with a value for each variable."""
+    given = {name: [v] if isinstance(v, numbers.Number | str) else sorted(v) for name, v in (sizes or {}).items()}
+    missing = [v.name for v in signature.variables if v.kind == "size" and not given.get(v.name)]
+    if missing and default is None:
+        raise ArgumentError(f"Give typical values for {listing(missing)}, as in sizes={{{missing[0]!r}: [16, 4096]}}.")
+    for v in signature.variables:
+        given[v.name] = given.get(v.name) or [default if v.kind == "size" else 0.5 if is_float(v.dtype) else 1]
+    points = (signature.named(dict(zip(given, point, strict=True))) for point in itertools.product(*given.values()))
+    return [{variable.name: value for variable, value in point.items()} for point in points]
+
+
+def random_inputs(program: Program, values: Values, coarse: bool, seed: int = 0) -> list[NDArray[Any]]:
+    """Normal floats, and small integers that are in range where they are used as indices.
+
+    `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a tail that jumps, such
+    as a comparison, then falls the same way in every schedule. They draw less power, so never time them.
+    """
+    rng, arrays = np.random.default_rng(seed), []
+    for tensor in program.signature.inputs:
+        shape = tensor.shape_at(values)
+        count = min(math.prod(shape), _POOL)
+        if is_float(tensor.dtype):
+            pool = rng.standard_normal(count, "float32")
+            pool = np.round(pool * 8) / 8 if coarse else pool
+        else:
+            pool = rng.integers(0, _integer_bound(program, tensor.name, values), count)
+        arrays.append(np.resize(pool.astype(numpy_type(tensor.dtype)), shape))
+    return arrays
+
+
+def _integer_bound(program: Program, name: str, values: Values) -> int:
+    bound = 2 if program.by_name[name].dtype == "bool" else 8
+    for access in (load for op in program.operations.values() for load in op.reads):
+        for index, extent in zip(access.indices, program.by_name[access.buffer].shape, strict=True):
+            if any(load.buffer == name for load in loads(index)):
+                bound = min(bound, int(evaluate(extent, values)))
+    return max(bound, 1)

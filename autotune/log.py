@@ -1,0 +1,161 @@
+"""The tuning log: JSON Lines, one self-contained record for each trial. `docs/tuning.md` has the format."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import tilesched
+from tilesched.autotune.files import PathLike, encoding_of, read_lines
+from tilesched.codegen import nvrtc
+from tilesched.errors import DeclarationError, LogError, TileschedWarning
+from tilesched.frontend.operator import Operator
+from tilesched.runtime import driver
+
+FORMAT = 1
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"tilesched": tilesched.__version__, "nvrtc": nvrtc.version()}
+    return found | ({"driver": driver.version()} if driver.has_gpu() else {})
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class Record:
+    operator: Operator
+    target: str
+    trace: list[Any]
+    status: str
+    device: str | None = None
+    """The GPU that ran it; None for a prediction."""
+    seconds: float | None = None
+    predicted_seconds: float | None = None
+    error: str | None = None
+    final: str | None = None
+    """Shared by the finalists that were timed against each other: the time of that round."""
+    time: str = field(default_factory=now)
+    versions: dict[str, str] = field(default_factory=lambda: versions())
+
+    @property
+    def origin(self) -> str:
+        return "measured" if self.device else "predicted"
+
+    @property
+    def evidence(self) -> str | None:
+        return None if self.status == "invalid" else "executed" if self.device else "assembled"
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {
+            arguments[0]: _frozen(arguments[1][0]) for primitive, arguments, _ in self.trace if primitive == "choose"
+        }
+
+    def to_line(self) -> str:
+        head = {"format": FORMAT, "workload": repr(self.operator), "origin": self.origin, "evidence": self.evidence}
+        fields = {name: value for name, value in vars(self).items() if name not in ("operator", "trace")}
+        bulk = {"trace": self.trace, "operator": self.operator.to_json()}
+        return json.dumps(head | fields | bulk, separators=(",", ":")) + "\n"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Record:
+        """Raises ValueError, LookupError, TypeError or `DeclarationError` on anything but a record."""
+        record = cls(
+            _operator(json.dumps(data["operator"])),
+            **{name: data[name] for name in ("target", "trace", "status", "time", "versions")},
+            **{name: data.get(name) for name in ("device", "seconds", "predicted_seconds", "error", "final")},
+        )
+        texts = (record.target, record.status, record.time, record.device or "", record.final or "")
+        timed = record.status != "ok" or not record.device or 0 < (record.seconds or 0) < math.inf
+        if not all(isinstance(text, str) for text in texts) or not timed or record.choices is None:
+            raise ValueError("a field has the wrong type")
+        return record
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@lru_cache(1024)
+def _operator(text: str) -> Operator:
+    return Operator.from_json(json.loads(text))
+
+
+def read_log(path: PathLike) -> list[Record]:
+    """Lines that are no records, such as one that a crash tore, are skipped with a warning."""
+    records, skipped = [], []
+    for number, line in enumerate(read_lines(path, "tuning log"), 1):
+        try:
+            if not line.strip():
+                continue
+            data = json.loads(line)
+            if data["format"] > FORMAT:
+                raise LogError(
+                    f"{path}, line {number}, has format {data['format']}; this tilesched reads up to {FORMAT}. Upgrade it."
+                )
+            records.append(Record.from_json(data))
+        except (ValueError, LookupError, TypeError, RecursionError, DeclarationError):
+            skipped.append(str(number))
+    if skipped:
+        shown = ", ".join(skipped[:10]) + f" and {len(skipped) - 10} more" * (len(skipped) > 10)
+        warnings.warn(f"{path}: skipped what is no tuning record, at line {shown}.", TileschedWarning, stacklevel=2)
+    return records
+
+
+def open_log(path: PathLike) -> list[Record]:
+    """The records of a log about to be appended to, which is created if need be. Refuses other kinds of file."""
+    append(path, [])
+    records = read_log(path)
+    if not records and any(line.strip() and not line.startswith('{"') for line in read_lines(path, "tuning log")):
+        raise LogError(f"{path} holds something other than a tuning log, and was left as it is. Name another file.")
+    return records
+
+
+def append(path: PathLike, records: Iterable[Record]) -> None:
+    """In one write, so that lines from several processes do not mix."""
+    text, file = "".join(record.to_line() for record in records), Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab+", buffering=0) as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
+            start = stream.read(2)
+            encoding = "utf-8" if encoding_of(start) != "utf-16" else "utf-16-le" if start[0] == 0xFF else "utf-16-be"
+            newline = "\n".encode(encoding)
+            stream.seek(max(size - len(newline), 0))
+            if text:
+                stream.write(newline * (stream.read() not in (b"", newline)) + text.encode(encoding))
+    except OSError as error:
+        raise LogError(f"The tuning log {path} cannot be written: {error.strerror}.") from None
+
+
+def ranked(records: Iterable[Record], device: str | None = None) -> list[Record]:
+    """The working records of one workload and target, best first.
+
+    Measurements come before predictions, those from `device` before others, and the last round of
+    finalists before single trials, whose times are noisier.
+    """
+    working = sorted((record for record in records if record.status == "ok"), key=lambda r: r.time, reverse=True)
+    working.sort(key=lambda record: record.seconds or 0)
+    working.sort(key=lambda record: (bool(record.device), record.device == device, record.final or ""), reverse=True)
+    return working
+
+
+def best_records(records: Iterable[Record]) -> list[Record]:
+    """One for each workload, target and device."""
+    groups: dict[tuple[str, str, str | None], list[Record]] = {}
+    for record in records:
+        groups.setdefault((record.operator.key, record.target, record.device), []).append(record)
+    return [best for group in groups.values() for best in ranked(group)[:1]]

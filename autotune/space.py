@@ -1,0 +1,72 @@
+"""A rule's choices as a search space."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilesched.arch.target import Target
+from tilesched.autotune.estimate import estimate
+from tilesched.autotune.features import Profile, profiles
+from tilesched.codegen.build import completed
+from tilesched.errors import ArgumentError, ScheduleError
+from tilesched.frontend.operator import Operator
+from tilesched.schedule.schedule import Schedule
+from tilesched.schedules import default_rule
+
+Rule = Callable[[Schedule], object]
+Choices = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    schedule: Schedule
+    profiles: list[Profile]
+
+    @classmethod
+    def of(cls, schedule: Schedule, sizes: Mapping[str, int] | None = None) -> "Candidate":
+        schedule = completed(schedule)
+        return cls(schedule, profiles(schedule, sizes or {}))
+
+    @cached_property
+    def choices(self) -> Choices:
+        return tuple(self.schedule.trace.choices.items())
+
+    @cached_property
+    def estimate(self) -> float:
+        """Seconds, by analysis alone."""
+        return sum(estimate(profile, self.schedule.target.device) for profile in self.profiles)
+
+
+class Space:
+    """The schedules that `rule` can write. `sizes` are typical values for the operator's symbolic extents."""
+
+    def __init__(self, operator: Operator, target: Target, rule: Rule | None, sizes: Mapping[str, int]) -> None:
+        if rule is not None and not callable(rule):
+            raise ArgumentError(f"rule must be a function that takes a Schedule, not {type(rule).__name__}.")
+        self.operator, self.target, self.rule, self.sizes = operator, target, rule or default_rule, sizes
+        self.refusal: ScheduleError | None = None
+        """The first, to explain an empty space."""
+
+    def realise(self, wishes: Mapping[str, Any], rng: random.Random | None = None) -> Candidate | None:
+        """Make the wished choices where they are offered; the others at random, or take their first option."""
+
+        def choose(name: str, options: list[Any]) -> Any:
+            if name in wishes and wishes[name] in options:
+                return wishes[name]
+            return rng.choice(options) if rng else options[0]
+
+        schedule = Schedule(self.operator, self.target, choose)
+        try:
+            self.rule(schedule)
+        except ScheduleError as refusal:
+            self.refusal = self.refusal or refusal
+            return None
+        return Candidate.of(schedule, self.sizes)
+
+
+def open_choices(candidate: Candidate) -> dict[str, list[Any]]:
+    """The options that the rule offered on the way to `candidate`, where there was more than one."""
+    steps = (step for step in candidate.schedule.trace.steps if step.primitive == "choose")
+    return {name: options for name, options in (step.arguments for step in steps) if len(options) > 1}

@@ -1,0 +1,99 @@
+"""Worker processes, which can be killed when a call overruns and are replaced when they die."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class WorkerLost(Exception):
+    """The process died, or was killed because it ran past its deadline."""
+
+    def __init__(self, message: str, timed_out: bool) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class Worker:
+    """Runs module-level functions, one at a time.
+
+    Unlike `multiprocessing`, it never imports the user's script, which therefore needs no main guard.
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def call(self, deadline: float, function: Callable[..., T], *arguments: Any) -> T:
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
+            )
+        process, overran = self._process, threading.Event()
+        assert process.stdin and process.stdout
+
+        def kill() -> None:
+            overran.set()
+            process.kill()
+
+        (timer := threading.Timer(deadline, kill)).start()
+        try:
+            process.stdin.write(pickle.dumps((function, arguments)))
+            process.stdin.flush()
+            failed, result = pickle.load(process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self.stop()
+            reason = f"no answer in {deadline:g} s" if overran.is_set() else f"the worker died ({process.returncode})"
+            raise WorkerLost(reason, overran.is_set()) from None
+        finally:
+            timer.cancel()
+        if failed:
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with contextlib.suppress(OSError):
+                    pipe.close()
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not end up among the answers
+    warnings.simplefilter("ignore")
+    parent = os.getppid()
+
+    def leave_with_parent() -> None:
+        """Even while the main thread waits for a kernel that hangs."""
+        while os.getppid() == parent:
+            threading.Event().wait(1)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                answer = False, function(*arguments)
+            except Exception as error:
+                answer = True, error
+            answers.write(pickle.dumps(answer))
+            answers.flush()

@@ -1,0 +1,19 @@
+"""Time the schedule that `docs/scheduling.md` writes by hand against the tuned one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tilesched as ts
+from benchmarks.run import HERE, race
+
+if __name__ == "__main__":
+    page: dict[str, Any] = {}
+    for block in re.findall(r"```python\n(.*?)```", Path(HERE.parent, "docs/scheduling.md").read_text("utf-8"), re.S)[
+        :2
+    ]:
+        exec(block, page)
+    by_hand, tuned = page["kernel"], ts.compile(page["op"], log=HERE / "tuning.jsonl")
+    print(ts.check(by_hand))
+    times = race(tuned, {"by hand": lambda inputs, out: by_hand(*inputs, out=out)})
+    print(f"tuned ({tuned.origin}) {times['tilesched'] * 1e6:.1f} us, by hand {times['by hand'] * 1e6:.1f} us")
