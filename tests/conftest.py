@@ -10,6 +10,14 @@ def private_cache(tmp_path_factory):
     os.environ["TILESCHED_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def execute(request):
+    """`execute(schedule, *numpy_arrays, **scalars)` runs the generated code; a test gets each backend in turn."""
+    from tests.support import BACKENDS  # imports TVM, which tests of the runtime alone do without
+
+    return BACKENDS[request.param]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (driver.has_gpu() and driver.current_device().capability == (9, 0)):
         pytest.skip("needs a Hopper GPU")

@@ -1,0 +1,118 @@
+"""Loads, stores, conversions and exchanges between lanes."""
+
+import ml_dtypes
+import numpy as np
+
+from tests.emulator.scalars import LANES, as_integer, lanes, reader, writer
+from tests.emulator.table import instruction
+
+FLOATS = {
+    "f16": np.dtype("float16"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
+}
+
+
+def decode(bits, kind):
+    return np.asarray(bits).astype(f"uint{8 * FLOATS[kind].itemsize}").view(FLOATS[kind]).astype("float32")[()]
+
+
+def encode(value, kind, saturate=False):
+    value = np.asarray(value, "float32")
+    if saturate:
+        limit = np.float32(ml_dtypes.finfo(FLOATS[kind]).max)
+        value = np.asarray(np.clip(value, -limit, limit))
+    return as_integer(value.astype(FLOATS[kind]).view(f"uint{8 * FLOATS[kind].itemsize}"))
+
+
+def computing(operands, function):
+    """The step that writes `function` of the other operands to the first."""
+    put, sources = writer(operands[0]), [reader(x) for x in operands[1:]]
+    return lambda warp, mask: put(warp.values, function(*[get(warp.values) for get in sources]), mask)
+
+
+@instruction(r"(?:prefetch|griddepcontrol|fence|setmaxnreg|wgmma\.fence|bar\.warp)\..*")
+def _no_effect(operands):
+    return lambda warp, mask: None
+
+
+@instruction(r"cvt\.f32\.(b?f16)")
+def _widen(operands, kind):
+    return computing(operands, lambda bits: decode(bits, kind))
+
+
+@instruction(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
+def _widen_pair(operands, kind):
+    return computing(operands, lambda x: encode(decode(x, kind), "f16") | encode(decode(x >> 8, kind), "f16") << 16)
+
+
+@instruction(r"cvt\.rn\.(b?f16)\.f32")
+def _narrow(operands, kind):
+    return computing(operands, lambda x: encode(x, kind))
+
+
+@instruction(r"cvt\.rn(\.satfinite)?\.(\w+)x2\.f32")
+def _narrow_pair(operands, saturate, kind):
+    shift = 8 * FLOATS[kind].itemsize
+    return computing(operands, lambda high, low: encode(high, kind, saturate) << shift | encode(low, kind, saturate))
+
+
+@instruction(r"ex2\.approx\.ftz\.f32")
+def _power_of_two(operands):
+    return computing(operands, lambda x: np.exp2(x) * np.logical_not(x < -126))
+
+
+@instruction(r"shfl_sync\.(idx|bfly)\.b32")
+def _shuffle(operands, mode):
+    assert [x.value for x in operands[3:]] == [31, 0xFFFFFFFF]
+    return computing(operands[:3], lambda x, lane: lanes(x)[(LANES ^ lane if mode == "bfly" else lane) % 32])
+
+
+def _region(warp, space, addresses):
+    return warp.block.shared if space == "shared" else warp.cluster.memory.at(addresses[0])
+
+
+@instruction(r"ld\.(global|shared)(?:\.v[24])?\.[bu](\d+)")
+def _load(operands, space, bits):
+    puts, address, width = [writer(x) for x in operands[:-1]], reader(operands[-1]), int(bits) // 8
+
+    def step(warp, mask):
+        addresses = lanes(address(warp.values))[mask]
+        region = _region(warp, space, addresses)
+        for n, put in enumerate(puts):
+            words = np.zeros(32, "int64")
+            words[mask] = region.read(addresses + n * width, width, width if n else width * len(puts))
+            put(warp.values, words, mask)
+
+    return step
+
+
+@instruction(r"st\.(global|shared)(?:\.v[24])?\.b(\d+)")
+def _store(operands, space, bits):
+    (address, *words), width = [reader(x) for x in operands], int(bits) // 8
+
+    def step(warp, mask):
+        addresses = lanes(address(warp.values))[mask]
+        region = _region(warp, space, addresses)
+        for n, word in enumerate(words):
+            span = width if n else width * len(words)
+            region.write(addresses + n * width, width, lanes(word(warp.values))[mask], span)
+
+    return step
+
+
+@instruction(r"stmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16")
+def _store_matrices(operands, count, transposed):
+    """PTX ISA, "stmatrix": lanes 8n to 8n + 7 address the rows of matrix n, and four lanes hold each row."""
+    (address, *words), count = [reader(x) for x in operands], int(count)
+    assert len(words) == count
+
+    def step(warp, mask):
+        matrices = np.array([lanes(word(warp.values)) for word in words]).astype("uint32").view("uint16")
+        matrices = matrices.reshape(count, 8, 8)
+        rows = lanes(address(warp.values))[: 8 * count].reshape(count, 8, 1)
+        warp.block.shared.read(rows, 2, 16)  # checks their alignment
+        warp.block.shared.write(rows + 2 * np.arange(8), 2, matrices.swapaxes(1, 2) if transposed else matrices)
+
+    return step

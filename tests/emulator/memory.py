@@ -1,0 +1,59 @@
+"""Global and shared memory, with every access checked."""
+
+import numpy as np
+
+POISON = 0xFF  # NaN in every float format
+_REGION_BITS = 40
+
+
+class Fault(AssertionError):
+    """The program did something that is undefined on a GPU, or would hang one."""
+
+
+def require(condition, fault):
+    if not condition:
+        raise Fault(fault)
+
+
+class Region:
+    def __init__(self, name, base, size):
+        self.name, self.base, self.size, self.writable = name, base, size, True
+        self.bytes = np.full(size + -size % 16, POISON, "uint8")
+        self._views = {width: self.bytes.view(f"uint{8 * width}") for width in (1, 2, 4, 8)}
+
+    def _index(self, addresses, width, span):
+        offsets = addresses - self.base
+        if offsets.size and (offsets.min() < 0 or offsets.max() + span > self.size):
+            raise Fault(f"bytes {offsets.min()} to {offsets.max() + span} lie outside the {self.size} of {self.name}")
+        require(not (offsets % span).any(), f"an access of {span} bytes to {self.name} is misaligned")
+        return offsets // width
+
+    def read(self, addresses, width, span=None):
+        """Words of `width` bytes. Each starts a vector of `span` bytes, which must be aligned as a whole."""
+        return self._views[width][self._index(addresses, width, span or width)]
+
+    def write(self, addresses, width, words, span=None):
+        require(self.writable, f"the input {self.name} is written")
+        self._views[width][self._index(addresses, width, span or width)] = words
+
+
+class GlobalMemory:
+    """Tensors lie far apart, so that no stray address lands in a neighbour."""
+
+    def __init__(self):
+        self.regions = {}
+
+    def allocate(self, name, size):
+        number = len(self.regions) + 1
+        self.regions[number] = Region(name, number << _REGION_BITS, size)
+        return self.regions[number]
+
+    def at(self, address):
+        number = (int(address) + 2 ** (_REGION_BITS - 1)) >> _REGION_BITS
+        require(number in self.regions, f"{int(address):#x} is near no tensor")
+        return self.regions[number]
+
+
+def swizzled(addresses, width):
+    """PTX ISA, "Swizzling Modes": address bits from 7 up are xored into those from 4 up."""
+    return addresses ^ ((addresses >> 7) % (width // 16) << 4) if width else addresses

@@ -1,0 +1,84 @@
+"""`wgmma` on 16-bit floats. Each warp does its own 16 rows, when it waits for them."""
+
+from functools import lru_cache, partial
+
+import numpy as np
+
+from tests.emulator.instructions import decode
+from tests.emulator.machine import RANK_SHIFT
+from tests.emulator.memory import swizzled
+from tests.emulator.scalars import lanes, reader, uniform
+from tests.emulator.table import instruction
+
+
+@lru_cache(4096)
+def _addresses(descriptor, first, count, transposed):
+    """Of `count` rows (along M or N) by 16 of K. PTX ISA, "Matrix Descriptor Format" and "Canonical Layouts"."""
+    start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
+    assert descriptor >> 46 & 0xFFFF == 0, "a base offset is not modelled"
+    swizzle = (0, 128, 64, 32)[descriptor >> 62 & 3]
+    row, k = np.arange(first, first + count)[:, None], np.arange(16)
+    if transposed and swizzle:
+        offset = row * 2 % swizzle + row * 2 // swizzle * leading + k % 8 * swizzle + k // 8 * stride
+    elif transposed:
+        offset = row % 8 * 2 + row // 8 * stride + k % 8 * 16 + k // 8 * leading
+    elif swizzle:
+        offset = row % 8 * swizzle + row // 8 * stride + k * 2
+    else:
+        offset = row % 8 * 16 + row // 8 * stride + k % 8 * 2 + k // 8 * leading
+    return swizzled(start + offset, swizzle)
+
+
+def _from_shared(warp, descriptor, first, count, transposed):
+    addresses = _addresses(descriptor, first, count, transposed) + (warp.block.rank << RANK_SHIFT)
+    return warp.block.shared.read(addresses, 2)
+
+
+# PTX ISA, "Register Fragments": element e of lane l is in row l // 4 + e // 2 % 2 * 8,
+# and in column e // 4 * 8 + l % 4 * 2 + e % 2. That holds for A and for the accumulator.
+def _matrix(fragments):
+    return fragments.reshape(-1, 2, 2, 8, 4).transpose(1, 3, 0, 4, 2).reshape(16, -1)
+
+
+def _fragments(matrix):
+    return matrix.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+
+
+@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2")
+def _multiply(operands, n, kind):
+    n = int(n)
+    assert n % 8 == 0 and n <= 256
+    accumulator = [(x.buffer, x.indices[0].value) for x in operands[: n // 2]]
+    rest = [reader(x) for x in operands[n // 2 :]]
+    held = rest[:4] if operands[n // 2].dtype == "uint32" else []
+
+    def finish(warp, *issued):
+        if held:
+            b, accumulates, a_sign, b_sign, b_transposed = issued
+            words = np.array([lanes(get(warp.values)) for get in held])
+            a_bits = _matrix(np.stack([words & 0xFFFF, words >> 16], axis=1))
+        else:
+            a, b, accumulates, a_sign, b_sign, a_transposed, b_transposed = issued
+            a_bits = _from_shared(warp, a, warp.number % 4 * 16, 16, a_transposed)
+        b_bits = _from_shared(warp, b, 0, n, b_transposed)
+        result = _fragments(decode(a_bits, kind) * (a_sign * b_sign) @ decode(b_bits, kind).T)
+        if accumulates:
+            result += np.array([lanes(warp.values[name][r]) for name, r in accumulator])
+        for (name, r), value in zip(accumulator, result, strict=True):
+            warp.values[name][r] = value
+
+    def step(warp, mask):
+        issued = [uniform(get(warp.values), mask) for get in rest[len(held) :]]
+        warp.uncommitted["wgmma"].append(partial(finish, warp, *issued))
+
+    return step
+
+
+@instruction(r"wgmma\.commit_group\.sync\.aligned")
+def _commit(operands):
+    return lambda warp, mask: warp.commit("wgmma")
+
+
+@instruction(r"wgmma\.wait_group\.sync\.aligned")
+def _wait(operands):
+    return lambda warp, mask: warp.drain("wgmma", operands[0])

@@ -1,0 +1,383 @@
+"""Seeded generators of random legal schedules, each with inputs and the result that NumPy gives.
+
+`python -m tests.random_schedules` runs one of each kind on the GPU, for compute-sanitizer to watch.
+"""
+
+import contextlib
+import itertools
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import te
+
+import tilesched as ts
+from tests.support import TARGET, assert_matches, by_rule, inputs_for, on_gpu, widened
+from tilesched.schedules import gemm
+
+
+@dataclass(frozen=True)
+class Case:
+    schedule: ts.Schedule
+    inputs: list
+    expected: np.ndarray
+    tolerance: float = 0.0
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def shuffled(self, items):
+        return self.sample(list(items), len(items))
+
+    def pick(self, *options):
+        return self.choice(options)
+
+
+def attempt(primitive, *arguments, **keywords):
+    """The primitive's result, or None if it refuses."""
+    with contextlib.suppress(ts.ScheduleError):
+        return primitive(*arguments, **keywords)
+
+
+def f32(x):
+    return x.astype("float32")
+
+
+def axis(extent, name="k"):
+    return te.reduce_axis((0, extent), name)
+
+
+# Graphs for ordinary threads. Each returns its inputs, its output, and the same in NumPy.
+
+
+def broadcast_and_transpose(m, n, k, dtype):
+    A, B, c = (te.placeholder(shape, dtype, name) for shape, name in (((m, n), "A"), ((n, m), "B"), ((n,), "c")))
+    T = te.compute((m, n), lambda i, j: f32(A[i, j]) * 2 + f32(c[j]), "T")
+    return [A, B, c], te.compute((m, n), lambda i, j: (T[i, j] - f32(B[j, i])).astype(dtype), "C"), (
+        lambda a, b, c: a * 2 + c - b.T
+    )  # fmt: skip
+
+
+def product(m, n, k, dtype):
+    A, B, r = te.placeholder((m, k), dtype, "A"), te.placeholder((k, n), dtype, "B"), axis(k)
+    P = te.compute((m, n), lambda i, j: te.sum(f32(A[i, r]) * f32(B[r, j]), axis=r), "P")
+    return [A, B], te.compute((m, n), lambda i, j: te.max(P[i, j], -5.0), "C"), lambda a, b: np.maximum(a @ b, -5)
+
+
+def centred_rows(m, n, k, dtype):
+    A, r, q = te.placeholder((m, n), dtype, "A"), axis(n), axis(n)
+    peak = te.compute((m,), lambda i: te.max(f32(A[i, r]) - 9, axis=r), "peak")
+    E = te.compute((m, n), lambda i, j: f32(A[i, j]) - peak[i], "E")
+    total = te.compute((m,), lambda i: te.sum(E[i, q], axis=q), "total")
+
+    def reference(a):
+        e = a - (a - 9).max(1, keepdims=True)
+        return e * e.sum(1, keepdims=True)
+
+    return [A], te.compute((m, n), lambda i, j: E[i, j] * total[i], "C"), reference
+
+
+def stencil(m, n, k, dtype):
+    A, W, r = te.placeholder((m, n), dtype, "A"), te.placeholder((3,), dtype, "W"), axis(3)
+    padded = te.compute(
+        (m, n + 2), lambda i, j: te.if_then_else(te.all(j >= 1, j <= n), f32(A[i, j - 1]), 1.0), "padded"
+    )
+
+    def reference(a, w):
+        return sum(np.pad(a, ((0, 0), (1, 1)), constant_values=1)[:, t : t + n] * w[t] for t in range(3))
+
+    return [A, W], te.compute((m, n), lambda i, j: te.sum(padded[i, j + r] * f32(W[r]), axis=r), "C"), reference
+
+
+def two_reduced_axes(m, n, k, dtype):
+    A, r, q = te.placeholder((3, m, k), dtype, "A"), axis(3, "r"), axis(k)
+    T = te.compute(A.shape, lambda b, i, j: f32(A[b, i, j]) + 1, "T")
+    return [A], te.compute((m,), lambda i: te.sum(T[r, i, q], axis=[r, q]), "C"), lambda a: (a + 1).sum((0, 2))
+
+
+def reversed_and_repeated(m, n, k, dtype):
+    A = te.placeholder((m, n), dtype, "A")
+    T = te.compute((m, n), lambda i, j: f32(A[i, j]) + f32(i), "T")
+
+    def reference(a):
+        return (a + np.arange(m)[:, None])[::-1].repeat(2, axis=1)
+
+    return [A], te.compute((m, 2 * n), lambda i, j: T[m - 1 - i, j // 2], "C"), reference
+
+
+def running_sum(m, n, k, dtype):
+    A = te.placeholder((m, n), dtype, "A")
+
+    def prefix(i, j):
+        r = axis(j + 1)
+        return te.sum(f32(A[i, r]), axis=r)
+
+    S = te.compute((m, n), prefix, "S")
+    return [A], te.compute((m, n), lambda i, j: S[i, j] * 2, "C"), lambda a: a.cumsum(1) * 2
+
+
+def gather(m, n, k, dtype):
+    A, at = te.placeholder((7, n), dtype, "A"), te.placeholder((m,), "int32", "at")
+    T = te.compute((m, n), lambda i, j: f32(A[at[i] + 3, j]), "T")
+    return [A, at], te.compute((m, n), lambda i, j: T[i, j] + 1, "C"), lambda a, at: a[at + 3] + 1
+
+
+GRAPHS = [
+    broadcast_and_transpose,
+    product,
+    centred_rows,
+    stencil,
+    two_reduced_axes,
+    reversed_and_repeated,
+    running_sum,
+    gather,
+]
+
+
+def _tile_output(s, dice):
+    """Returns the loops in which other stages may be computed, which are those inside the whole grid."""
+    rank = len(s.operator.signature.outputs[0].shape)
+    loops = [s.split(axis, dice.pick(1, 4, 5, 8, 16, 32))[0] for axis in s.axes("C")[:rank]]
+    s.reorder(loops := dice.shuffled(loops))
+    if len(loops) == 2 and dice.chance(0.2):
+        loops = [s.fuse(*loops)]
+    if dice.chance(0.2):
+        loops[-1:] = s.split(loops[-1], dice.pick(2, 3))
+    bound = loops[: dice.randint(1, len(loops))]
+    bound = [loop for loop in bound if attempt(s.bind, loop) or s.program.loops[loop.name].kind == "block"]
+    if dice.chance(0.5):
+        s.persist(bound[0])
+    if len(bound) > 1 and dice.chance(0.3):
+        attempt(s.rasterize, *bound[:2], dice.pick(2, 3))
+    return bound[-1]
+
+
+def _inner_loops(s, stage, grid):
+    loops = s.loops(stage)
+    return loops[loops.index(grid) :] if grid in loops else ()
+
+
+def _split_somewhere(s, dice, stage):
+    attempt(s.split, dice.choice(s.axes(stage)), dice.pick(1, 2, 3, 4, 8, 16))
+
+
+def _stage_through_memory(s, dice, grid, memories):
+    stage = dice.choice([name for name in s.program.operations if _inner_loops(s, name, grid)])
+    sources = s.program.operations[stage].sources
+    if sources and dice.chance(0.7):
+        at = dice.choice(_inner_loops(s, stage, grid))
+        attempt(s.cache_read, dice.choice(sources), dice.choice(memories), stage, at)
+    else:
+        attempt(s.cache_write, stage, dice.choice(memories))
+
+
+def _on_threads(dice, memories):
+    m, n, k = (dice.pick(1, 7, 16, 24, 33) for _ in range(3))
+    graph, symbolic = dice.choice(GRAPHS), dice.chance(0.25)
+    inputs, output, reference = graph(m, n, k, dice.pick("float32", "float16", "bfloat16"))
+    if symbolic:
+        inputs, output, _ = graph(te.var("m"), n, k, str(inputs[0].dtype))
+    s = ts.Schedule(operator := ts.Operator(inputs, [output]), TARGET)
+    grid = _tile_output(s, dice)
+    for stage in reversed(list(s.program.operations)):
+        if stage != "C":
+            inside = [set(_inner_loops(s, reader.name, grid)) for reader in s.program.readers(stage)]
+            if dice.chance(0.2):
+                attempt(s.compute_inline, stage)
+            elif (loops := sorted(set.intersection(*inside), key=lambda loop: loop.name)) and dice.chance(0.9):
+                attempt(s.compute_at, stage, dice.choice(loops))
+        while stage in s.program.operations and s.loops(stage) and dice.chance(0.35):
+            _split_somewhere(s, dice, stage)
+    for _ in range(dice.randint(0, 3)):
+        _stage_through_memory(s, dice, grid, memories)
+    for _ in range(dice.randint(0, 3)):
+        stage = dice.choice([name for name in s.program.operations if s.loops(name)])
+        loops = dice.shuffled([loop for loop in _inner_loops(s, stage, grid) if loop != grid])
+        match dice.randrange(5), loops:
+            case 0, [a, b, *_]:
+                attempt(s.reorder, a, b)
+            case 1, [a, b, *_]:
+                attempt(s.fuse, a, b)
+            case 2, [a, *_]:
+                attempt(s.split, a, dice.pick(2, 3))
+            case 3, [a, *_] if s.program.loops[a.name].stop.high <= 4:
+                attempt(s.unroll, a)
+            case _:
+                _split_somewhere(s, dice, stage)
+    for buffer in s.program.buffers:
+        if buffer.memory == "shared" and dice.chance(0.5):
+            attempt(s.swizzle, buffer.name, dice.pick(None, 32, 64, 128))
+            attempt(s.pipeline, buffer.name, dice.pick(1, 2, 3))
+    arrays = inputs_for(operator, **({"m": m} if symbolic else {}))
+    return Case(s, arrays, reference(*widened(arrays)))
+
+
+def threads(dice):
+    """Loops, placement and staging on ordinary threads."""
+    return _on_threads(dice, ["shared", "register"])
+
+
+def roles(dice):
+    """The same, with the stages dealt out to roles of any size."""
+    case = _on_threads(dice, ["shared", "shared", "shared", "register"])
+    s, warps = case.schedule, [dice.pick(1, 2, 3, 4) for _ in range(3)]
+    for op in s.program.operations.values():
+        # The others take the role of the stages whose registers they read.
+        if s.loops(op.name) and all(s.program.by_name[source].memory != "register" for source in op.sources):
+            role = dice.randrange(3) if s.program.by_name[op.name].memory != "register" else 0
+            s.specialize(op.name, f"role{role}", warps[role])
+    return case
+
+
+def multiplied(a, b, layout):
+    return (a if layout[0] == "n" else a.swapaxes(-1, -2)) @ (b if layout[1] == "n" else b.swapaxes(-1, -2))
+
+
+def _random_gemm(dice, m, n, k):
+    """Extents that are contiguous in memory are multiples of 8, so that TMA can address their rows."""
+    layout, epilogue = dice.pick("nt", "nn", "tn", "tt"), dice.pick("", "", "bias+relu", "residual", "bias+residual")
+    m -= dice.pick(0, 0, 5) * (layout[0] == "n")
+    batch, symbolic = dice.pick(None, None, 2), dice.chance(0.25)
+    dtype, out_dtype = dice.pick("float16", "bfloat16"), dice.pick(None, None, "float32")
+    operator = gemm("m" if symbolic else m, n, k, dtype, layout, batch, epilogue, out_dtype)
+    a, b, *extras = widened(inputs := inputs_for(operator, **({"m": m} if symbolic else {})))
+    expected = multiplied(a, b, layout) + sum(extras)
+    return operator, inputs, np.maximum(expected, 0) if "relu" in epilogue else expected
+
+
+def _tile_grid(s, dice, rows, columns):
+    """Returns the innermost loop of the grid."""
+    *batch, i, j = s.axes("C")
+    across = dice.pick((1, 1), (1, 1), (2, 1), (1, 2), (2, 2))
+    blocks = [s.split(axis, 1)[0] for axis in batch]
+    blocks += [s.split(i, rows * across[0])[0], s.split(j, columns * across[1])[0]]
+    ranks = [s.split(axis, size)[0] for axis, size, count in ((i, rows, across[0]), (j, columns, across[1])) if count > 1]
+    s.bind(blocks)
+    if dice.chance(0.7):
+        s.persist(blocks[0])
+    if dice.chance(0.3):
+        s.rasterize(*blocks[-2:], 2)
+    for rank in ranks:
+        s.cluster(rank)
+    return (ranks or blocks)[-1]
+
+
+def _feed(s, dice, loads, tma):
+    for load in loads:
+        if dice.chance(0.7):
+            s.swizzle(load, dice.pick(None, 32, 64, 128))
+        if dice.chance(tma):
+            attempt(s.tensorize, load, "tma")
+    for group in dice.pick([loads], [loads], [[load] for load in loads]):
+        s.pipeline(group, dice.pick(1, 2, 3))
+    if dice.chance(0.7):
+        s.specialize(loads, "loader", dice.pick(1, 4))
+
+
+def _store(s, dice, columns):
+    if dice.chance(0.6):
+        if dice.chance(0.5):
+            s.split(s.axes("C")[-1], dice.choice([width for width in (8, 16, 32, columns) if columns % width == 0]))
+        staged = s.cache_write("C", "shared")
+        s.pipeline(staged, dice.pick(1, 2))
+        if dice.chance(0.8):
+            attempt(s.tensorize, "C", "tma")
+        return staged
+    return "C"
+
+
+def _tensor_cores(dice, tma, a_in_registers=False):
+    rows, warps = dice.pick((64, 4), (64, 4), (128, 4), (128, 8))
+    columns, depth = dice.pick(8, 16, 24, 32, 40, 64), dice.pick(16, 32, 64)
+    m, n = dice.pick(8, rows, rows + 24, 2 * rows), dice.pick(columns, 2 * columns + 8, 3 * columns)
+    operator, inputs, expected = _random_gemm(dice, m, n, dice.pick(8, depth, 2 * depth + 8, 4 * depth if tma else 32))
+    s = ts.Schedule(operator, TARGET)
+    s.compute_at("P", _tile_grid(s, dice, rows, columns))
+    k = s.axes("P")[-1]
+    s.split(k, depth)
+    loads = [s.cache_read(name, "shared") for name in "AB"]
+    if depth > 16 and dice.chance(0.2):
+        s.split(k, 16)
+    if a_in_registers:
+        s.cache_read(loads[0], "register")
+    s.tensorize("P", "wgmma")
+    _feed(s, dice, loads, tma)
+    last = _store(s, dice, columns)
+    s.specialize(["P", last], "math", warps)
+    if last != "C":
+        s.specialize("C", *dice.pick(("math", warps), ("math", warps), ("storer", 1)))
+    if not s.program.operations[loads[0].name].role:
+        s.specialize(loads, "math", warps)
+    return Case(s, inputs, expected)
+
+
+def tma_gemm(dice):
+    """Tensor cores fed by TMA."""
+    return _tensor_cores(dice, tma=1)
+
+
+def thread_fed_gemm(dice):
+    """Tensor cores fed by ordinary threads, or by both."""
+    return _tensor_cores(dice, tma=0.3)
+
+
+def register_gemm(dice):
+    """Tensor cores that take A from registers."""
+    return _tensor_cores(dice, tma=1, a_in_registers=True)
+
+
+def chained_gemms(dice):
+    """The result of one product, changed elementwise, feeds another."""
+    rows, warps = dice.pick((64, 4), (128, 8))
+    m, n, d, e = dice.pick(rows, 100), dice.pick(32, 72, 128), dice.pick(16, 64), dice.pick(16, 40, 64)
+    dtype = dice.pick("float16", "bfloat16")
+    Q, K, V = (te.placeholder(shape, dtype, name) for shape, name in (((m, d), "Q"), ((n, d), "K"), ((n, e), "V")))
+    r, q = axis(d, "d"), axis(n, "n")
+    S = te.compute((m, n), lambda i, j: te.sum(f32(Q[i, r]) * f32(K[j, r]), axis=r), "S")
+    W = te.compute((m, n), lambda i, j: te.min(te.max(S[i, j], 1.0), 9.0).astype(dtype), "W")
+    P = te.compute((m, e), lambda i, j: te.sum(f32(W[i, q]) * f32(V[q, j]), axis=q), "P")
+    C = te.compute((m, e), lambda i, j: P[i, j].astype(dtype), "C")
+    s = ts.Schedule(operator := ts.Operator([Q, K, V], [C]), TARGET)
+    s.compute_at("P", tile := _tile_grid(s, dice, rows, e))
+    step, _ = s.split(s.axes("P")[-1], dice.pick(16, 32, 64))
+    s.compute_at("W", step)
+    s.compute_at("S", step)
+    loads = [s.cache_read("Q", "shared", at=tile), s.cache_read("K", "shared"), s.cache_read("V", "shared")]
+    math = ["S", "W", "P", *([s.cache_read("W", "shared")] if dice.chance(0.3) else [])]
+    s.tensorize(["S", "P"], "wgmma")
+    _feed(s, dice, loads, tma=0.9)
+    math += [_store(s, dice, e), "C", *(load for load in loads if not s.program.operations[load.name].role)]
+    s.specialize(math, "math", warps)
+    q, k, v = widened(inputs := inputs_for(operator))
+    return Case(s, inputs, np.clip(q @ k.T, 1, 9) @ v)
+
+
+def rule(dice):
+    """The default rule, with random choices."""
+    operator, inputs, expected = _random_gemm(dice, dice.pick(8, 72, 200), dice.pick(8, 72, 136), dice.pick(8, 72, 136))
+    return Case(by_rule(operator, chooser=lambda name, options: dice.choice(options)), inputs, expected)
+
+
+KINDS = {
+    kind.__name__: kind for kind in (threads, roles, tma_gemm, thread_fed_gemm, register_gemm, chained_gemms, rule)
+}
+
+
+def generate(kind, seed):
+    return KINDS[kind](Dice(f"{kind} {seed}"))
+
+
+def main():
+    for kind in KINDS:
+        for seed in itertools.count():
+            case = generate(kind, seed)
+            if (found := attempt(on_gpu, case.schedule, *case.inputs)) is not None:
+                assert_matches(found, case.expected, case.tolerance)
+                print(f"{kind}, seed {seed}: correct")
+                break
+
+
+if __name__ == "__main__":
+    main()

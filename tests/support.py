@@ -1,0 +1,70 @@
+"""What the tests share: inputs, comparisons, and the two ways to run a schedule."""
+
+import warnings
+
+import numpy as np
+
+import tilesched as ts
+from tests.emulator import emulate
+from tilesched.codegen.build import completed
+from tilesched.ir.dtypes import MANTISSA_BITS, is_float, numpy_type
+from tilesched.schedules import default_rule
+
+TARGET = "sm_90a"
+
+
+def build_quietly(schedule):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ts.TileschedWarning)
+        return ts.build(schedule)
+
+
+def on_gpu(schedule, /, *inputs, **scalars):
+    return build_quietly(schedule)(*inputs, **scalars)
+
+
+BACKENDS = {"emulator": emulate, "gpu": on_gpu}
+
+
+def by_rule(operator, rule=default_rule, chooser=None):
+    rule(s := ts.Schedule(operator, TARGET, chooser))
+    return s
+
+
+def instructions(schedule):
+    """The names of the instructions that the schedule asks for."""
+    return {op.instruction for op in completed(schedule).program.operations.values()} - {None}
+
+
+def small_integers(shape, dtype, rng, bound=3):
+    """Sums of products of these are exact in float32, in any order."""
+    least, greatest = (0, 1) if dtype == "bool" else (0, bound) if dtype.startswith("u") else (-bound, bound)
+    return np.asarray(rng.integers(least, greatest + 1, shape)).astype(numpy_type(dtype))
+
+
+def inputs_for(operator, seed=0, **sizes):
+    """Small integers for each input. `sizes` gives the symbolic extents."""
+    rng, values = np.random.default_rng(seed), operator.signature.named(sizes)
+    return [small_integers(tensor.shape_at(values), tensor.dtype, rng) for tensor in operator.signature.inputs]
+
+
+def widened(arrays):
+    return [x.astype("float64") if is_float(x.dtype.name) else x for x in arrays]
+
+
+def assert_matches(found, expected, tolerance=0.0):
+    """`found` is `expected` rounded to its dtype; with a `tolerance`, to within that and one more rounding.
+
+    The tolerance is relative to the element, plus the same share of the typical element.
+    """
+    found, expected = (x if isinstance(x, tuple) else (x,) for x in (found, expected))
+    for actual, wanted in zip(found, map(np.asarray, expected), strict=True):
+        assert actual.shape == wanted.shape
+        if not is_float(dtype := actual.dtype.name):
+            np.testing.assert_array_equal(actual, wanted)
+        elif not tolerance:
+            np.testing.assert_array_equal(*widened([actual, wanted.astype(actual.dtype)]))
+        else:
+            finite = np.abs(wanted[np.isfinite(wanted)])
+            absolute = tolerance * (finite.mean() if finite.size else 0) + 2.0**-24 * (dtype == "float16")
+            np.testing.assert_allclose(*widened([actual, wanted]), tolerance + 2.0 ** -MANTISSA_BITS[dtype], absolute)
