@@ -72,9 +72,7 @@ def predict(
         spilling = spilling or candidate
     if spilling:
         return spilling
-    raise TuningError(
-        f"The rule gives no schedule of {operator.name} that builds. The first refusal: {refusal or search.space.refusal}"
-    )
+    raise TuningError(f"No schedule of {operator.name} builds. The first refusal: {refusal or search.space.refusal}")
 
 
 def from_records(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,7 @@ def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
             everywhere &= harness.witness is not None and not harness.partly_compared
         else:
             reference = Reference(declaration, inputs or random_inputs(declaration, values, coarse=True), values)
-            mismatch = reference.first_mismatch(
-                lambda t, box, r=reference: r.interpreted(schedule.program, t, box), inner
-            )  # type: ignore[misc]
+            mismatch = reference.first_mismatch(partial(reference.interpreted, schedule.program), inner)
         if mismatch:
             raise CheckError(f"{kernel.name} is wrong: {mismatch}. {_blame(schedule, reference, mismatch, inner)}")
     if not runs_here(kernel.plan.capability):

@@ -87,7 +87,8 @@ def tune(
     declared, options = _request(context, operator, rule, size)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
-        task, times = progress.add_task("tuning", total=trials), []
+        task = progress.add_task("tuning", total=trials)
+        times: list[float] = []
 
         def observe(record: Any) -> None:
             if not record.final:
@@ -103,9 +104,7 @@ def tune(
             f"measured: {_microseconds(best.seconds)} on {best.device} ({len(trials_made)} new trials, {failed} failed)"
         )
     else:
-        out.print(
-            f"predicted, not measured: about {_microseconds(best.predicted_seconds)} by the cost model for {best.target}"
-        )
+        out.print(f"predicted, not measured: about {_microseconds(best.predicted_seconds)} on {best.target}")
         out.print("It was built to PTX and cubin, and sample tiles of its result were checked against float64.")
     for name, value in best.choices.items():
         out.print(f"  {name}: {value}")

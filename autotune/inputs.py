@@ -45,6 +45,7 @@ def random_inputs(program: Program, values: Values, coarse: bool, seed: int = 0)
     for tensor in program.signature.inputs:
         shape = tensor.shape_at(values)
         count = min(math.prod(shape), _POOL)
+        pool: NDArray[Any]
         if is_float(tensor.dtype):
             pool = rng.standard_normal(count, "float32")
             pool = np.round(pool * 8) / 8 if coarse else pool

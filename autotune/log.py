@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from pathlib import Path
@@ -65,17 +65,16 @@ class Record:
 
     def to_line(self) -> str:
         head = {"format": FORMAT, "workload": repr(self.operator), "origin": self.origin, "evidence": self.evidence}
-        fields = {name: value for name, value in vars(self).items() if name not in ("operator", "trace")}
+        rest = {name: value for name, value in vars(self).items() if name not in ("operator", "trace")}
         bulk = {"trace": self.trace, "operator": self.operator.to_json()}
-        return json.dumps(head | fields | bulk, separators=(",", ":")) + "\n"
+        return json.dumps(head | rest | bulk, separators=(",", ":")) + "\n"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
         """Raises ValueError, LookupError, TypeError or `DeclarationError` on anything but a record."""
         record = cls(
             _operator(json.dumps(data["operator"])),
-            **{name: data[name] for name in ("target", "trace", "status", "time", "versions")},
-            **{name: data.get(name) for name in ("device", "seconds", "predicted_seconds", "error", "final")},
+            **{entry.name: data[entry.name] for entry in fields(cls)[1:]},
         )
         texts = (record.target, record.status, record.time, record.device or "", record.final or "")
         timed = record.status != "ok" or not record.device or 0 < (record.seconds or 0) < math.inf
@@ -103,7 +102,7 @@ def read_log(path: PathLike) -> list[Record]:
             data = json.loads(line)
             if data["format"] > FORMAT:
                 raise LogError(
-                    f"{path}, line {number}, has format {data['format']}; this tilesched reads up to {FORMAT}. Upgrade it."
+                    f"{path}, line {number}, has format {data['format']}; this version reads up to {FORMAT}. Upgrade."
                 )
             records.append(Record.from_json(data))
         except (ValueError, LookupError, TypeError, RecursionError, DeclarationError):

@@ -12,6 +12,7 @@ from tilesched.autotune.space import Candidate
 
 _FEWEST_MEASUREMENTS = 8
 _TREES = 60
+_PRIOR = 0.05  # the weight of the belief that times are proportional to estimates
 _SETTINGS = {"max_depth": 3, "eta": 0.15, "min_child_weight": 1, "lambda": 2, "colsample_bynode": 0.5, "nthread": 1}
 
 
@@ -28,13 +29,18 @@ class CostModel:
     def __init__(self, seed: int = 0) -> None:
         self._seed = seed
         self._booster: Any = None
+        self._trust = 1.0
 
     def fit(self, measured: dict[Candidate, float]) -> None:
         if len(measured) < _FEWEST_MEASUREMENTS:
             return
         import xgboost
 
-        errors = np.log([seconds / candidate.estimate for candidate, seconds in measured.items()])
+        estimates, times = np.log([[candidate.estimate, seconds] for candidate, seconds in measured.items()]).T
+        # Trees cannot extrapolate, so first learn how far to believe the estimate's differences at all.
+        spread = estimates - estimates.mean()
+        self._trust = float(np.clip((spread @ times + _PRIOR) / (spread @ spread + _PRIOR), 0, 1))
+        errors = times - self._trust * estimates
         settings = _SETTINGS | {"base_score": float(np.median(errors)), "seed": self._seed}
         data = xgboost.DMatrix(np.array([*map(_features, measured)]), errors, nthread=1)
         self._booster = xgboost.train(settings, data, _TREES)
@@ -44,4 +50,4 @@ class CostModel:
         if self._booster is None or not candidates:
             return [candidate.estimate for candidate in candidates]
         errors = self._booster.inplace_predict(np.array([*map(_features, candidates)]))
-        return [candidate.estimate * math.exp(error) for candidate, error in zip(candidates, errors, strict=True)]
+        return [c.estimate**self._trust * math.exp(error) for c, error in zip(candidates, errors, strict=True)]

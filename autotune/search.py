@@ -44,7 +44,8 @@ class Search:
                 self.admit(self.space.realise({}, self.rng))
 
     def _best(self, candidates: list[Candidate], count: int, crowd: Counter[Choices]) -> list[Candidate]:
-        times, chosen = dict(zip(candidates, self.model.predict(candidates), strict=True)), []
+        times = dict(zip(candidates, self.model.predict(candidates), strict=True))
+        chosen: list[Candidate] = []
         while times and len(chosen) < count:
             best = min(times, key=lambda c: times[c] * (1 + _CROWDING * crowd[c.choices[:_LEADING_CHOICES]]))
             crowd[best.choices[:_LEADING_CHOICES]] += 1

@@ -137,7 +137,8 @@ class _Tuning:
 
     def resume(self, known: list[Record]) -> list[Candidate]:
         """Learn from the log. Trials that this rule would make count as made. Returns the best so far."""
-        space, champion = self.search.space, []
+        space = self.search.space
+        champion: list[Candidate] = []
         for record in [*ranked(known)[:1], *(record for record in known if not record.final)]:
             candidate = space.realise(record.choices)
             if candidate and candidate.schedule.trace.to_json() == record.trace:

@@ -25,8 +25,9 @@ def _library() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         raise CompileError(
-            f"Building a kernel needs NVRTC, which did not load ({str(error).splitlines()[0]}). On Linux and Windows, install "
-            "nvidia-cuda-nvrtc and cuda-bindings; macOS has neither. Declaring, scheduling and interpreting work without."
+            f"Building a kernel needs NVRTC, which did not load ({str(error).splitlines()[0]}). "
+            "Install nvidia-cuda-nvrtc and cuda-bindings; macOS has neither. "
+            "Declaring, scheduling and interpreting work without."
         ) from None
     return nvrtc
 

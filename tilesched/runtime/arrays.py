@@ -111,9 +111,8 @@ _BY_MODULE = {"torch": _Torch(), "cupy": _CuPy(), "jax": JAX, "jaxlib": JAX}
 
 def library_of(array: Any, name: str) -> Library:
     for cls in type(array).__mro__:
-        if library := _BY_MODULE.get(cls.__module__.partition(".")[0]):
-            if hasattr(array, "shape"):
-                return library
+        if (library := _BY_MODULE.get(cls.__module__.partition(".")[0])) and hasattr(array, "shape"):
+            return library
     if isinstance(array, DeviceArray) or hasattr(array, "__dlpack__"):
         return _OTHER
     raise ArgumentError(f"{name} must be a PyTorch, CuPy, JAX or NumPy array, not {type(array).__name__}.")
@@ -123,6 +122,6 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if isinstance(handle, int) or isinstance(handle, driver.api().CUstream):
+    if isinstance(handle, int | driver.api().CUstream):
         return int(handle)
     raise ArgumentError(f"stream must be a PyTorch or CuPy stream, or a handle, not {type(stream).__name__}.")

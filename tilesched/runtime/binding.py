@@ -62,7 +62,7 @@ def check_memory(tensors: Sequence[Tensor], views: Sequence[View], inputs: int) 
 
 def choose_variant(plan: Plan, values: Values) -> tuple[Variant, str | None]:
     """The first variant whose guards hold, and if that is not the first of all, what the first one asks for."""
-    unmet = []
+    unmet: list[str] = []
     for variant in plan.variants:
         known = dict(values)
         for tensor in variant.workspaces:

@@ -152,7 +152,7 @@ class Kernel:
         if device.capability != self.plan.capability:
             found = ".".join(map(str, device.capability))
             raise DeviceError(
-                f"{self.name} was built for {self.plan.target}, but GPU {ordinal} ({device.name}) has compute capability {found}."
+                f"{self.name} is for {self.plan.target}, but GPU {ordinal} ({device.name}) has capability {found}."
             )
         for launch in variant.launches:
             if (ordinal, launch.cubin) not in self._functions:

@@ -25,7 +25,7 @@ class DeviceArray:
         self.nbytes = math.prod(shape) * size_of(dtype)
         self.pointer = int(self._call("cuMemAlloc", max(self.nbytes, 1)))
         self._owner: object = None
-        weakref.finalize(self, _free, self.device, self.pointer).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _free, self.device, self.pointer).atexit = False
 
     @classmethod
     def of(cls, array: NDArray[Any], device: int | None = None) -> "DeviceArray":
@@ -67,7 +67,8 @@ class DeviceArray:
         outer = partial[-1] if partial else 0  # the dimensions from here on are one run of memory
         for index in itertools.product(*(range(len(span)) for span in box[:outer])) if result.size else ():
             corner = [span.start + i for span, i in zip(box, (*index, *[0] * len(box)), strict=False)]
-            run, offset = result[(*index, ...)], sum(i * stride for i, stride in zip(corner, strides, strict=True))
+            run = result[(*index, ...)]  # type: ignore[arg-type]
+            offset = sum(i * stride for i, stride in zip(corner, strides, strict=True))
             self._call("cuMemcpyDtoH", run.ctypes.data, self.pointer + offset * result.itemsize, run.nbytes)
         return result
 

@@ -42,7 +42,7 @@ class Stopwatch:
         def run() -> float:
             return self.elapsed(lambda: driver.call("cuGraphLaunch", executable, self.stream)) / calls
 
-        weakref.finalize(run, api.cuGraphExecDestroy, executable).atexit = False  # type: ignore[misc]
+        weakref.finalize(run, api.cuGraphExecDestroy, executable).atexit = False
         return run
 
     def compare(self, works: Sequence[Work], rounds: int, seconds: float) -> list[float]:

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilesched as ts
+from tilesched.codegen import nvrtc
+from tilesched.schedules import default_rule, gemm
+
+BUILD = """
+import hashlib, tilesched as ts
+from tilesched.schedules import default_rule, gemm
+default_rule(s := ts.Schedule(gemm(64, 64, 64), "sm_90a"))
+print(hashlib.sha256(ts.build(s).ptx.encode()).hexdigest())
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILESCHED_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def build():
+    default_rule(schedule := ts.Schedule(gemm(64, 64, 64), "sm_90a"))
+    return ts.build(schedule)
+
+
+def test_processes_that_share_a_cache_each_get_a_whole_entry(cache, monkeypatch):
+    root = Path(__file__).parent.parent
+    processes = [subprocess.Popen([sys.executable, "-c", BUILD], cwd=root, stdout=subprocess.PIPE) for _ in range(3)]
+    digests = {process.communicate()[0] for process in processes}
+    assert len(digests) == 1 and all(process.returncode == 0 for process in processes)
+    assert [path.suffix for path in cache.iterdir()] == [".json", ".json"]  # the fast variant and the plain one
+    monkeypatch.setattr(nvrtc, "assemble", None)
+    assert "wgmma" in build().report().launches[0].instructions
+
+
+def test_a_damaged_entry_is_made_anew(cache):
+    first = build()
+    for path, damage in zip(
+        cache.iterdir(), (lambda d: d[:500], lambda d: d.replace(b"ts_gemm", b"ts_geem")), strict=True
+    ):
+        path.write_bytes(damage(path.read_bytes()))
+    assert build().plan == first.plan
+
+
+def test_a_cache_that_cannot_be_written_only_warns(cache):
+    cache.write_text("a file, not a folder")
+    with pytest.warns(ts.TileschedWarning, match="TILESCHED_CACHE_DIR"):
+        assert "wgmma" in build().ptx

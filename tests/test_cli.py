@@ -1,0 +1,99 @@
+import sys
+import warnings
+
+import pytest
+
+import tilesched as ts
+from tilesched.autotune.cli import main
+from tilesched.autotune.workloads import Workload, read_workloads
+from tilesched.schedules import gemm
+
+GEMM = "gemm --m 256 --n 256 --k=128 --dtype fp16 --target h100"
+USERS_FILE = """
+from tvm import te
+
+def scaled(columns=64):
+    X = te.placeholder((te.var("rows"), columns), "float32", "[bold]X[/x]")
+    return [X], [te.compute(X.shape, lambda i, j: X[i, j] * 3, "Y")]
+
+def rule(s):
+    s.bind(s.split(s.axes("Y")[0], s.choose("tile", [4, 8]))[0])
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfdbinary):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        monkeypatch.setattr(sys, "argv", ["tilesched", *command.split()])
+        with pytest.raises(SystemExit) as leaving, warnings.catch_warnings(action="always"):
+            main()
+        out, err = capfdbinary.readouterr()
+        assert leaving.value.code == status, err
+        return (out + err).decode(errors="replace")
+
+    return run
+
+
+def test_tune_then_emit_every_form_from_the_log(run, tmp_path):
+    assert "predicted, not measured" in run(f"tune {GEMM} --trials 0 --log my.jsonl")
+    kernel = ts.compile(gemm(256, 256, 128, "float16"), "sm_90a", "my.jsonl")
+    emit = f"emit {GEMM} --log my.jsonl --as"
+    assert (run(f"{emit} ptx"), run(f"{emit} cuda")) == (kernel.ptx + "\n", kernel.source + "\n")
+    assert "== insert_waits" in run(f"{emit} passes")
+    run(f"{emit} cubin -o k.cubin")
+    assert (tmp_path / "k.cubin").read_bytes().startswith(b"\x7fELF")
+    exec(run(f"{emit} schedule"), emitted := {})
+    emitted["schedule"](schedule := ts.Schedule(kernel.schedule.operator, "sm_90a"))
+    assert ts.build(schedule).ptx == kernel.ptx
+    for _ in range(2):
+        assert "predicted" in run("log best my.jsonl -o best.jsonl")
+    assert (tmp_path / "best.jsonl").read_text() == (tmp_path / "my.jsonl").read_text()
+
+
+def test_a_users_operator_and_rule(run, tmp_path):
+    (tmp_path / "ops.py").write_text(USERS_FILE, "utf-8-sig", newline="\r\n")
+    command = "tune ops.py:scaled --columns 32 --rule ops.py:rule --trials 0 --target sm_90a"
+    assert "typical values for rows" in run(command, 1)
+    printed = run(f"{command} --size rows=16,512")
+    assert "[bold]X[/x]: float32[512, 32]" in printed and "tile: " in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("tune gemn", "no operator 'gemn'"),
+        ("tune gemm --m 8 --n 8", "missing a required argument: 'k'"),
+        ("tune gemm --m 8 --n 8 --k 8 --kk 1", "Its options are: m, n, k"),
+        ("tune gemm --m -8 --n 8 --k 8", "m must be a whole number"),
+        ("tune gemm 8", "Unexpected argument '8'"),
+        ("tune gemm --m 8 --n 8 --k 8 --dtype float17", "'float17' is not supported"),
+        ("emit gemm --m 8 --n 8 --k 8 --target sm_75", "'sm_75' is not supported"),
+        ("emit nowhere.py:f", "names no Python file"),
+        ("log best nowhere.jsonl", "cannot be read"),
+    ],
+)
+def test_mistakes_get_one_line(run, command, message):
+    printed = run(command, 1)
+    assert message in printed and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"suite,name,operator,parameters\ndense,a,gemm,m=8 n=8 k=16 layout=nn\n",
+        "My shapes\r\n\r\nSuite;Name;Operator;Parameters\r\n;;;\r\ndense; a ;gemm;m = 8 n=8 k=16 layout=nn".encode(
+            "utf-16"
+        ),
+    ],
+)
+def test_workload_lists(tmp_path, data):
+    (path := tmp_path / "list.csv").write_bytes(data)
+    assert read_workloads(path) == [Workload("dense", "a", "gemm", {"m": 8, "n": 8, "k": 16, "layout": "nn"})]
+
+
+def test_a_workload_row_with_a_stray_separator_is_refused(tmp_path):
+    (path := tmp_path / "list.csv").write_text("operator,parameters\ngemm,m=4,096 n=8 k=8\n")
+    with pytest.raises(ts.LogError, match="line 2"):
+        read_workloads(path)

@@ -1,0 +1,42 @@
+"""The Python in the README and the docs runs, each page in a namespace of its own."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tilesched.schedule.schedule import PRIMITIVES
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text("utf-8")
+]
+NEEDS_A_GPU = "import torch"
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+@pytest.mark.filterwarnings("ignore::tilesched.TileschedWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def test_page(page, gpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    namespace, text = {}, page.read_text("utf-8")
+    for block in blocks(page):
+        if gpu or NEEDS_A_GPU not in block:
+            exec(block, namespace)
+            shown = re.match(r"```\n\n```text\n(.*?)```", text[text.index(block) + len(block) :], re.S)
+            printed = capsys.readouterr().out
+            assert not shown or shown[1] == printed
+    assert "ts" in namespace
+
+
+def test_the_gemm_by_hand_is_short():
+    assert len(blocks(ROOT / "docs/scheduling.md")[1].splitlines()) <= 25
+
+
+def test_every_primitive_is_documented():
+    text = (ROOT / "docs/scheduling.md").read_text("utf-8")
+    assert [name for name in sorted(PRIMITIVES) if f"| `{name}(" not in text] == []
