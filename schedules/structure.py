@@ -21,6 +21,8 @@ class Matmul:
     """A product, and the elementwise stage that takes its result to global memory."""
 
     product: Stage
+    operands: tuple[Stage, Stage]
+    """They may be the same stage."""
     tail: Stage
     m: Axis
     n: Axis
@@ -39,9 +41,9 @@ def expose_products(s: Schedule) -> list[str]:
     """Bring each matrix product that tensor cores can do into the form `sum(a * b)`, and return those."""
     found = []
     for name in list(s.program.operations):
-        if name in s.program.operations and not s.program.paths[name] and is_matrix_product(s.program.operations[name]):
-            if product := _expose(s, name):
-                found.append(product)
+        op = s.program.operations.get(name)  # it may have been inlined since
+        if op and not s.program.paths[name] and is_matrix_product(op) and (product := _expose(s, name)):
+            found.append(product)
     return found
 
 
@@ -109,7 +111,10 @@ def find_matmul(s: Schedule, name: str) -> Matmul:
     m, n, k = (op.axes.index(axis) for axis in matrix_axes(op, s.program))
     by_variable = {axis.var: handle for axis, handle in zip(tail.axes, s.axes(tail.name), strict=True)}
     tail_m, tail_n = (by_variable[next(iter(access.indices[d].variables))] for d in (m, n))
-    return Matmul(Stage(name), Stage(tail.name), tail_m, tail_n, s.axes(name)[k])
+    product = contraction(op)
+    assert product
+    operands = Stage(product.a.buffer), Stage(product.b.buffer)
+    return Matmul(Stage(name), operands, Stage(tail.name), tail_m, tail_n, s.axes(name)[k])
 
 
 def _has_tail(s: Schedule, name: str) -> bool:

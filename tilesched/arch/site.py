@@ -100,6 +100,6 @@ class Site:
 
     @contextmanager
     def one_thread(self, of_each_warp: bool = False) -> Iterator[None]:
-        with self.code.when(TRUE if self.alone or of_each_warp else equal(self.warp, 0)):
-            with self.code.when(TRUE if self.alone else ELECTED):
-                yield
+        warp = TRUE if self.alone or of_each_warp else equal(self.warp, 0)
+        with self.code.when(warp), self.code.when(TRUE if self.alone else ELECTED):
+            yield

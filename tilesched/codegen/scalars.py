@@ -33,6 +33,10 @@ _NODES = {
     "mod": tirx.FloorMod,
 }
 _IN_C = {name: name for name in FUNCTIONS} | {"abs": "fabs", "round": "rint"}
+_BIT_CASTS = {
+    "float32": ("uint32", "__float_as_uint", "__uint_as_float"),
+    "float64": ("int64", "__double_as_longlong", "__longlong_as_double"),
+}
 C_FUNCTIONS = {name + suffix for name in _IN_C.values() for suffix in ("", "f")}
 
 
@@ -60,6 +64,17 @@ def constant(value: Any, dtype: str) -> Any:
 
 def converted(node: Any, dtype: str) -> Any:
     return node if str(node.ty) == dtype else tirx.Cast(dtype, node)
+
+
+def _reinterpreted(node: Any, source: str, dtype: str) -> Any:
+    """TVM's own reinterpret takes its operand's address, which a constant does not have."""
+    if source in _BIT_CASTS:
+        bits, function, _ = _BIT_CASTS[source]
+        node = T.call_pure_extern(bits, function, node)
+    if dtype in _BIT_CASTS:
+        bits, _, function = _BIT_CASTS[dtype]
+        return T.call_pure_extern(dtype, function, converted(node, bits))
+    return converted(node, dtype)
 
 
 class Translator:
@@ -110,7 +125,7 @@ class Translator:
             case "cast", (source,):
                 return self.value(source, type_of(e))
             case "reinterpret", (source,):
-                return T.reinterpret(e.dtype, self.value(source))
+                return _reinterpreted(self.value(source), type_of(source), e.dtype)
             case "pack", (low, high):
                 return tirx.BitwiseOr(
                     tirx.LShift(self.value(high, "uint64"), constant(32, "uint64")), self.value(low, "uint64")

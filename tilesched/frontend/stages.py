@@ -8,7 +8,7 @@ from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import FALSE, TRUE, Call, Const, Expr, Load, Sum, Var, all_of, call, less
 from tilesched.ir.program import Axis, Buffer, Operation, Program
 from tilesched.ir.regions import cover, spans_of
-from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute, walk
 from tilesched.ir.signature import Signature, Tensor
 from tilesched.ir.text import show
 
@@ -39,7 +39,7 @@ def assemble(inputs: Sequence[Tensor], outputs: Sequence[Tensor], stages: Sequen
     expressions += [
         e for op in body for e in (*(axis.limits[0] for axis in op.axes), *(a.start for a in op.axes), op.value)
     ]
-    variables = [v for e in expressions for v in sorted(e.variables, key=lambda v: v.name) if v.kind != "axis"]
+    variables = [v for v in walk(*expressions) if isinstance(v, Var) and v.kind != "axis"]
     requirements = dict(pair for op in body for pair in _requirements(op, tensors))
     signature = Signature(tuple(inputs), tuple(outputs), tuple(dict.fromkeys(variables)), tuple(requirements.items()))
     return Program(signature, tuple(Buffer(t.name, t.shape, t.dtype) for t in tensors.values()), tuple(body))

@@ -97,5 +97,6 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16" or dtype.startswith("float8"):
         import ml_dtypes  # takes a second, which float16 users need not pay
 
-        return np.dtype(getattr(ml_dtypes, dtype))
+        scalar: type[np.generic] = getattr(ml_dtypes, dtype)
+        return np.dtype(scalar)
     return np.dtype("int64" if dtype == INDEX else dtype)

@@ -211,9 +211,9 @@ def call(op: str, *args: Expr) -> Expr:
 def cast(dtype: str, e: Expr) -> Expr:
     if e.dtype == dtype:
         return e
-    if isinstance(e, Const) and dtype in (INDEX, "float32", "float64") and not is_narrow(e.dtype):
-        if is_float(dtype) or math.isfinite(e.value):
-            return const(e.value, dtype)
+    folds = dtype in (INDEX, "float32", "float64") and not is_narrow(e.dtype)
+    if isinstance(e, Const) and folds and (is_float(dtype) or math.isfinite(e.value)):
+        return const(e.value, dtype)
     if isinstance(e, Call) and e.op == "cast":
         source = e.args[0]
         if e.dtype == INDEX and is_integer(source.dtype) and is_integer(dtype):
@@ -323,7 +323,7 @@ def _integer(op: str, a: Expr, b: Expr | None = None) -> Expr | None:
         case "eq" if (a - b).bounds == (0, 0) or at_most(a + 1, b) or at_most(b + 1, a):
             return const((a - b).bounds == (0, 0), "bool")
         case "shl" | "shr" if right is not None and 0 <= right < 63:
-            return a * 2**right if op == "shl" else a // 2**right
+            return a * (1 << right) if op == "shl" else a // (1 << right)
         case "bitxor" | "bitor" if left == 0 or right == 0:
             return b if left == 0 else a
         case "bitxor" if left is not None and right is not None:

@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,10 @@ _REDUCERS: dict[str, np.ufunc] = {**OPERATORS, "add": np.add, "mul": np.multiply
 class _Tile:
     data: NDArray[Any]
     origin: tuple[int, ...]
+
+    def view(self, part: Iterable[slice]) -> NDArray[Any]:
+        index: Any = (*part, ...)  # the ellipsis keeps a tile of no dimensions an array
+        return np.asarray(self.data[index])
 
 
 def run(
@@ -52,7 +56,7 @@ def run(
     for name, box in wanted.items():
         tile = machine.tiles[name]
         part = (slice(span.start - at, span.stop - at) for span, at in zip(box, tile.origin, strict=True))
-        results[name] = tile.data[(*part, ...)]
+        results[name] = tile.view(part)
     return results
 
 
@@ -105,7 +109,7 @@ class _Machine:
                 return
             values[axis.var] = _along(d, len(op.axes), first, stop)
             part.append(slice(first - at, stop - at))
-        target = tile.data[(*part, ...)]
+        target = tile.view(part)
         if op.combiner is None:
             target[...] = self.value(op.value, values)
             return

@@ -114,11 +114,12 @@ def coalesced_layout(shape: Sequence[int], warps: int) -> RegisterLayout:
         while warps % (stride * prime) == 0:
             digits.append((warp_index(warps) // stride % prime, prime))
             stride *= prime
-    thread, spread = [ZERO] * len(shape), [1] * len(shape)
+    thread: list[Expr] = [ZERO] * len(shape)
+    spread = [1] * len(shape)
     wide = [d for d, size in enumerate(shape) if size > 1]
     for digit, base in digits if wide else ():
         d = next((d for d in reversed(wide) if spread[d] < shape[d]), wide[0])
-        thread[d], spread[d] = thread[d] + digit * spread[d], spread[d] * base  # type: ignore[call-overload]
+        thread[d], spread[d] = thread[d] + digit * spread[d], spread[d] * base
     offsets = itertools.product(*(range(0, size, step) for size, step in zip(shape, spread, strict=True)))
     return RegisterLayout(warps, tuple(thread), tuple(offsets))
 

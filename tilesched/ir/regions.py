@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Sum, Var, as_int, at_most, const, divides, wrap
-from tilesched.ir.program import Axis, Buffer, Operation, Path
+from tilesched.ir.program import Axis, Buffer, For, Operation, Path
 from tilesched.ir.rewrite import substitute
 
 
@@ -15,6 +15,7 @@ class Span:
 
 
 Spans = Mapping[Var, Span]
+_LONGEST_TILE = 2**16
 
 
 def spans_of(op: Operation, loops: Path) -> dict[Var, Span]:
@@ -31,6 +32,8 @@ def cover(e: Expr, spans: Spans) -> Span | None:
         case Var():
             start, size = cover(spans[e].start, spans), spans[e].size
             if not size.variables.isdisjoint(spans):
+                if size.high > _LONGEST_TILE:  # it is read from a tensor, or symbolic
+                    return None
                 size = const(size.high)
             return start and Span(start.start, start.size + size - 1)
         case Sum(terms, offset):
@@ -107,13 +110,37 @@ def read_window(axes: Sequence[Axis], buffer: Buffer, readers: Iterable[tuple[Op
 
 
 def written_window(op: Operation, buffer: Buffer, loops: Path) -> tuple[Axis, ...]:
-    """The spatial axes of `op`, widened to what it writes over all iterations of `loops`."""
+    """The spatial axes of `op`, widened to hold what it writes over all iterations of `loops`."""
     spans = spans_of(op, loops)
     widened = []
     for axis, extent in zip(op.spatial, buffer.shape, strict=True):
         span = _hull([cover(axis.var, spans)], extent)
         widened.append(replace(axis, start=span.start, size=span.size, limits=tuple(_limits(axis.var, op, spans))))
     return tuple(widened)
+
+
+def written_exactly(op: Operation, loops: Path) -> tuple[Path, tuple[Axis, ...]]:
+    """Loops and axes that visit what `op` writes in `loops` and nothing else, which may be another block's.
+
+    A loop whose pieces join up becomes part of its axis. The others that move the window remain.
+    """
+    kept, axes = list(loops), list(op.spatial)
+
+    def absorb(loop: For) -> bool:
+        bounds = [e for axis in axes for e in (axis.size, *axis.limits)] + [other.stop for other in kept]
+        moved = [d for d, axis in enumerate(axes) if loop.var in axis.start.variables]
+        if len(moved) > 1 or any(loop.var in e.variables for e in bounds):
+            return False
+        for d in moved:
+            start = axes[d].start - loop.var * axes[d].size
+            if loop.var in start.variables or as_int(loop.stop) is None:
+                return False
+            axes[d] = replace(axes[d], start=start, size=axes[d].size * loop.stop)
+        return True
+
+    while absorbed := next((loop for loop in reversed(kept) if absorb(loop)), None):
+        kept.remove(absorbed)
+    return tuple(kept), tuple(axes)
 
 
 def tightest(limits: Iterable[Expr]) -> tuple[Expr, ...]:

@@ -17,7 +17,7 @@ from tilesched.ir.program import (
     transform,
     transform_bodies,
 )
-from tilesched.ir.regions import written_window
+from tilesched.ir.regions import written_exactly, written_window
 
 
 def allocation(program: Program, name: str) -> tuple[For | None, Alloc]:
@@ -60,9 +60,13 @@ def _start_reductions(program: Program, body: Body) -> Body:
     return transform(body, start)
 
 
-def _fill(program: Program, op: Operation, loop: For) -> Operation:
+def _fill(program: Program, op: Operation, loop: For) -> Statement:
     assert op.combiner
     buffer, path = program.by_name[op.name], program.paths[op.name]
     inner = path[[outer.var for outer in path].index(loop.var) :]
     value = cast(buffer.dtype, identity(op.combiner, buffer.dtype))
-    return Operation(op.name, written_window(op, buffer, inner), value, role=op.role)
+    loops, axes = written_exactly(op, inner)
+    fill: Statement = Operation(op.name, axes, value, role=op.role)
+    for outer in reversed(loops):
+        fill = For((fill,), outer.var, outer.stop)
+    return fill

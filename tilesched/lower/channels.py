@@ -1,7 +1,7 @@
 """Derive a channel for every shared buffer, and mark where each stage is taken, filled, read and handed back."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from tilesched.arch.catalogue import instruction_of
@@ -12,7 +12,7 @@ from tilesched.ir.program import Alloc, Body, Nest, Statement, descend, transfor
 from tilesched.ir.rewrite import substitute
 from tilesched.ir.sync import Advance, Arrive, Channel, Complete, Fence, Release, Scope, Sync, Wait
 from tilesched.ir.task import Bands, Task
-from tilesched.lower.unit import Unit, blaming, role_of, tasks_in
+from tilesched.lower.unit import Unit, blaming, end_of_tile, role_of, tasks_in
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,14 @@ def derive_channels(unit: Unit) -> Unit:
             channels[marks.between_roles(lifetime) if crosses else marks.within_role(lifetime)] = None
         return marks.statements()
 
-    return replace(unit, body=transform_bodies(unit.body, mark), channels=tuple(channels))
+    marked = transform_bodies(unit.body, mark)
+    for name, count in Counter(name for channel in channels for name in channel.buffers).items():
+        if count > 1:
+            raise ScheduleError(
+                f"build: {name} has different readers from one unrolled iteration to the next, so they cannot share "
+                "its barriers. Give each reader a copy of its own with cache_read."
+            )
+    return replace(unit, body=marked, channels=tuple(channels))
 
 
 def _lifetimes(unit: Unit, body: Body) -> list[_Lifetime]:
@@ -63,11 +70,7 @@ def _lifetimes(unit: Unit, body: Body) -> list[_Lifetime]:
     lifetimes = []
     for start, alloc in enumerate(body):
         if isinstance(alloc, Alloc) and unit.storage.memory(name := alloc.name) == "shared":
-            end = next(
-                (n for n, node in enumerate(body) if n > start and isinstance(node, Alloc) and node.name == name),
-                len(body),
-            )
-            live = [(n, task) for n in range(start, end) for task in tasks[n]]
+            live = [(n, task) for n in range(start, end_of_tile(body, start)) for task in tasks[n]]
             (writer,) = uses([(n, task) for n, task in live if task.name == name])
             readers = uses([(n, task) for n, task in live if name in task.sources])
             if any(reader.first <= writer.last for reader in readers):
@@ -138,13 +141,14 @@ class _Marks:
         channel, writer, (reader,) = Channel(life.buffers, life.stages), life.writer, life.readers
         scope: Scope = "role"
         source, sink = self.body[writer.last], self.body[reader.last]
-        if len(writer.tasks) == len(reader.tasks) == 1 and isinstance(source, Task) and isinstance(sink, Task):
-            if bands := _bands(source, sink, self.unit.storage.shapes[source.name]):
-                scope = "warp"
-                self.body[writer.last], self.body[reader.last] = (
-                    replace(source, bands=bands),
-                    replace(sink, bands=bands),
-                )
+        if (
+            len(writer.tasks) == len(reader.tasks) == 1
+            and isinstance(source, Task)
+            and isinstance(sink, Task)
+            and (bands := _bands(source, sink, self.unit.storage.shapes[source.name]))
+        ):
+            scope = "warp"
+            self.body[writer.last], self.body[reader.last] = replace(source, bands=bands), replace(sink, bands=bands)
         self.before[writer.first] += [Complete(writer.role, channel, life.stages), Sync(writer.role, scope)]
         self.after[writer.last] += [*self.publication(life, scope), Advance(writer.role, channel, "write")]
         self.after[reader.last].append(Advance(writer.role, channel, "read"))

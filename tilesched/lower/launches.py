@@ -34,14 +34,16 @@ def _unit(program: Program, target: Target, body: Body, name: str, is_part: bool
     for op in ops.values():
         if through := [source for source in op.sources if source in ops and program.by_name[source].memory == "global"]:
             raise ScheduleError(
-                f"build: {op.name} reads {listing(through)} from global memory in the launch that writes it. Use compute_at."
+                f"build: {op.name} reads {listing(through)} from global memory in the launch that writes it. "
+                "Use compute_at."
             )
     names = _assign_roles(program, ops)
     known = {role.name: role for role in program.roles}
     roles = [known.get(role, Role(role, WARPGROUP)) for role in dict.fromkeys(names.values())]
     if (warps := sum(role.warps for role in roles)) > BLOCK_WARPS:
         raise ScheduleError(
-            f"build: the roles {listing([r.name for r in roles])} have {warps} warps; a block has at most {BLOCK_WARPS}."
+            f"build: the roles {listing([r.name for r in roles])} have {warps} warps; "
+            f"a block has at most {BLOCK_WARPS}."
         )
     roles.sort(key=lambda role: role.warps % WARPGROUP != 0)  # a warpgroup starts at a multiple of four warps
     body = transform(body, lambda node: [replace(node, role=names[node.name])] if isinstance(node, Operation) else None)
@@ -60,11 +62,11 @@ def _assign_roles(program: Program, ops: dict[str, Operation]) -> dict[str, str]
     roles = {name: op.role for name, op in ops.items() if op.role}
     for _ in ops:
         for a, b in pairs:
-            if role := roles.get(a) or roles.get(b):
-                if roles.setdefault(a, role) != roles.setdefault(b, role):
-                    raise ScheduleError(
-                        f"build: {a} is in the registers of the role {roles[a]}, where {b} of the role {roles[b]} "
-                        f"cannot read it. Pass it through shared memory with cache_read({a!r}, 'shared')."
-                    )
+            role = roles.get(a) or roles.get(b)
+            if role and roles.setdefault(a, role) != roles.setdefault(b, role):
+                raise ScheduleError(
+                    f"build: {a} is in the registers of the role {roles[a]}, where {b} of the role {roles[b]} "
+                    f"cannot read it. Pass it through shared memory with cache_read({a!r}, 'shared')."
+                )
     default = unique("main", {role.name for role in program.roles})
     return {name: roles.get(name, default) for name in ops}

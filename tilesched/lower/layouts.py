@@ -31,6 +31,7 @@ class _Inference:
         )
         self.known = self.storage.registers
         self.packed: set[str] = set()
+        self.exchanges: dict[str, str] = {}  # all conversions of a buffer pass through the same shared memory
         self.warps = {
             t.name: unit.roles[role_of(t)].warps for t in self.tasks if self.storage.memory(t.name) == "register"
         }
@@ -48,8 +49,9 @@ class _Inference:
             count = -(-math.prod(self.storage.shapes[name]) // (warps * WARP_SIZE))
             if count > 2 * THREAD_REGISTERS:
                 raise ScheduleError(
-                    f"build: the {list(self.storage.shapes[name])} tile of {name} needs {count:,} registers in each thread "
-                    f"of {warps} warps; a thread has {THREAD_REGISTERS}. Use a smaller tile, more warps, or shared memory."
+                    f"build: the {list(self.storage.shapes[name])} tile of {name} needs {count:,} registers in each "
+                    f"thread of {warps} warps; a thread has {THREAD_REGISTERS}. "
+                    "Use a smaller tile, more warps, or shared memory."
                 )
         for task in self.tasks:
             for name, layout in (self.dictated(task) or (None, {}))[1].items():
@@ -123,7 +125,7 @@ class _Inference:
 
     def convert(self, task: Task, access: Load) -> list[Statement]:
         source, shape = self.storage.buffers[access.buffer], self.storage.shapes[access.buffer]
-        name = unique(f"{source.name}_exchange", self.storage.buffers)
+        name = self.exchanges.setdefault(source.name, unique(f"{source.name}_exchange", self.storage.buffers))
         self.storage.buffers[name], self.storage.shapes[name] = replace(source, name=name, memory="shared"), shape
         axes = tuple(Axis(counter(f"i{d}", "offset", n), ZERO, const(n), ()) for d, n in enumerate(shape))
         indices = tuple(ZERO if axis.size is ONE else axis.var for axis in axes)
@@ -135,7 +137,7 @@ class _Inference:
             target=Load(name, indices, source.dtype),
         )
         reader = task.changed(
-            lambda e: rewrite_loads(e, lambda x: Load(name, x.indices, x.dtype) if x is access else None)
+            lambda e: rewrite_loads(e, lambda x: Load(name, x.indices, x.dtype) if x.buffer == source.name else None)
         )
         alloc = Alloc(name, (ZERO,) * len(shape), tuple(axis.size for axis in axes))
         return [alloc, *self.resolve(copy), *self.resolve(reader)]

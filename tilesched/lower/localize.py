@@ -61,7 +61,7 @@ def _padding(unit: Unit) -> dict[str, set[int]]:
     for op in ops.values():
         if instruction_of(op).issuer != "warpgroup":
             continue
-        for axis, edge in ((axis, edge) for axis in op.reduced for edge in axis.edges):
+        for axis, edge in ((k, end) for k in op.reduced for end in k.edges):
             for load, d in (
                 (x, d) for x in op.reads for d, index in enumerate(x.indices) if axis.var in index.variables
             ):

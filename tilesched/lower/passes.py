@@ -13,6 +13,7 @@ from tilesched.lower.grid import map_to_grid
 from tilesched.lower.launches import split_launches
 from tilesched.lower.layouts import infer_layouts
 from tilesched.lower.localize import localize
+from tilesched.lower.prune import prune_tiles
 from tilesched.lower.releases import postpone_releases
 from tilesched.lower.roles import split_roles
 from tilesched.lower.selection import select_instructions
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     localize,
     fold_fills,
     unroll_loops,
+    prune_tiles,
     map_to_grid,
     infer_layouts,
     select_instructions,

@@ -11,7 +11,7 @@ from tilesched.arch.target import Target
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import ONE, Expr, Var
 from tilesched.ir.printer import show_body
-from tilesched.ir.program import Body, Operation, Role, Statement, descend
+from tilesched.ir.program import Alloc, Body, Operation, Role, Statement, descend
 from tilesched.ir.sync import Channel
 from tilesched.ir.task import Task
 
@@ -62,6 +62,14 @@ class Unit:
 
 def tasks_in(body: Iterable[Statement]) -> list[Task]:
     return [node for node, _ in descend(body) if isinstance(node, Task)]
+
+
+def end_of_tile(body: Body, start: int) -> int:
+    """Where the tile allocated at `start` gives way to the buffer's next one, or else the end of `body`."""
+    alloc = body[start]
+    assert isinstance(alloc, Alloc)
+    later = (n for n, node in enumerate(body) if n > start and isinstance(node, Alloc) and node.name == alloc.name)
+    return next(later, len(body))
 
 
 def role_of(op: Operation) -> str:

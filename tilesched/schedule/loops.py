@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from tilesched.ir.expr import ONE, Expr, Var, as_int, ceildiv, const, counter, divides, minimum
+from tilesched.ir.expr import ONE, ZERO, Expr, Var, all_of, as_int, ceildiv, const, counter, divides, minimum, select
 from tilesched.ir.program import For, Program, assign, operations
 from tilesched.ir.regions import pin, spans_of, tightest
+from tilesched.ir.rewrite import loads
 from tilesched.ir.text import listing, show, unique
 from tilesched.schedule.handles import Axis, Loop, Refusal, check_count
 
@@ -36,6 +37,9 @@ def _split_axis(program: Program, handle: Axis, factor: int) -> tuple[Program, t
     if others := trips.variables & spans.keys():
         names = listing(sorted(var.name for var in others))
         raise Refusal(f"the extent of {handle.name} depends on {names}. Split {names} by 1 first.")
+    if loads(trips):  # beyond an edge, there is no extent to read
+        used = [other for other in op.axes if other.var in axis.size.variables]
+        trips = select(pin(all_of(other.is_valid(other.var) for other in used), spans), trips, ZERO)
     var = _counter(program, handle.name + "o", trips)
     limits = axis.limits if divides(factor, axis.size) else tightest([*axis.limits, axis.start + axis.size])
     narrowed = replace(axis, start=axis.start + var * factor, size=const(factor), limits=limits)
@@ -47,6 +51,7 @@ def _split_loop(program: Program, handle: Loop, factor: int) -> tuple[Program, t
     loop, trips = _serial(program, handle), ceildiv(handle.find(program).stop, factor)
     outer = _counter(program, handle.name + "o", trips)
     rest = const(factor) if divides(factor, loop.stop) else minimum(factor, loop.stop - outer * factor)
+    rest = loop.stop if trips is ONE else rest
     inner = _counter(program, handle.name + "i", rest)
     nest = For((For(assign(loop.body, {loop.var: outer * factor + inner}), inner, rest),), outer, trips)
     return program.replaced(loop, nest), (Loop(outer.name), Loop(inner.name))
@@ -65,7 +70,8 @@ def chain_of(program: Program, handles: list[Loop]) -> list[For]:
     for outer, inner in zip(chain, chain[1:], strict=False):
         if others := [op.name for op, _ in operations(node for node in outer.body if node is not inner)]:
             raise Refusal(
-                f"{listing(others)} stands between {outer.var.name} and {inner.var.name}. Rearrange loops before compute_at."
+                f"{listing(others)} stands between {outer.var.name} and {inner.var.name}. "
+                "Rearrange loops before compute_at."
             )
     return chain
 
@@ -78,7 +84,8 @@ def reorder(program: Program, loops: list[Loop]) -> tuple[Program, None]:
     for depth in reversed(range(len(order))):
         if later := order[depth].stop.variables & {loop.var for loop in order[depth:]}:
             raise Refusal(
-                f"the extent of {order[depth].var.name} depends on {next(iter(later)).name}, which must stay outside it."
+                f"the extent of {order[depth].var.name} depends on {next(iter(later)).name}, "
+                "which must stay outside it."
             )
         body = (replace(order[depth], body=body),)
     return program.replaced(chain[0], *body), None
@@ -103,7 +110,8 @@ def check_unrollable(loop: For) -> None:
     trips = as_int(loop.stop)
     if trips is None or trips > LONGEST_UNROLL or loop.step is not ONE:
         raise Refusal(
-            f"{loop.var.name} has {show(loop.stop)} iterations; only a constant number up to {LONGEST_UNROLL} can be unrolled."
+            f"{loop.var.name} has {show(loop.stop)} iterations; "
+            f"only a constant number up to {LONGEST_UNROLL} can be unrolled."
         )
 
 

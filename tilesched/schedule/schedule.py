@@ -112,7 +112,7 @@ class Schedule:
         Given a loop, returns an outer and an inner loop. Edges are guarded.
         """
         axis = axis if isinstance(axis, Axis) else _loop("split", axis)
-        return self._apply(loops.split, axis, _plain(factor))  # type: ignore[no-any-return]
+        return self._apply(loops.split, axis, _plain(factor))
 
     def reorder(self, *order: Loop | Sequence[Loop]) -> None:
         """Permute nested loops into the order given, outermost first."""
@@ -120,7 +120,7 @@ class Schedule:
 
     def fuse(self, outer: Loop, inner: Loop) -> Loop:
         """Make one loop of two that are directly nested."""
-        return self._apply(loops.fuse, _loop("fuse", outer), _loop("fuse", inner))  # type: ignore[no-any-return]
+        return self._apply(loops.fuse, _loop("fuse", outer), _loop("fuse", inner))
 
     def unroll(self, loop: Loop) -> None:
         """Write out a loop's iterations. Loops that step through registers are unrolled without being asked."""
@@ -157,16 +157,16 @@ class Schedule:
     def cache_read(self, stage: StageLike, memory: str, readers: StageLike = None, at: Loop | None = None) -> Stage:
         """Let `readers` (by default, all) read a copy in "shared" or "register" memory, and return the copy.
 
-        It is made in the loop `at`, by default the innermost one around all readers.
+        It is made in the loop `at`, by default the innermost one around all readers. Where a matrix product
+        has `stage` as both operands, each call stages one of them.
         """
         chosen = None if readers is None else self._stages(readers)
-        return self._apply(
-            staging.cache_read, self.stage(stage), memory, readers=chosen, at=at and _loop("cache_read", at)
-        )  # type: ignore[no-any-return]
+        loop = at and _loop("cache_read", at)
+        return self._apply(staging.cache_read, self.stage(stage), memory, readers=chosen, at=loop)
 
     def cache_write(self, stage: StageLike, memory: str) -> Stage:
         """Compute into "shared" or "register" memory, in the stage returned. `stage` becomes a copy from there."""
-        return self._apply(staging.cache_write, self.stage(stage), memory)  # type: ignore[no-any-return]
+        return self._apply(staging.cache_write, self.stage(stage), memory)
 
     def swizzle(self, stages: StageLike, width: int | None) -> None:
         """None, 32, 64 or 128 bytes. By default a shared buffer has the widest that divides its rows."""
@@ -190,7 +190,7 @@ class Schedule:
 
     def hoist_factors(self, stage: StageLike) -> Stage:
         """Move the factors that a sum does not run over out of it. Returns the sum; `stage` becomes its scaling."""
-        return self._apply(algebra.hoist_factors, self.stage(stage))  # type: ignore[no-any-return]
+        return self._apply(algebra.hoist_factors, self.stage(stage))
 
     def round_to(self, stage: StageLike, dtype: object) -> None:
         """Store a computed float32 stage in a narrower float, so that tensor cores can read it."""
@@ -199,7 +199,7 @@ class Schedule:
     def _stages(self, stages: StageLike) -> list[Stage]:
         return [self.stage(stage) for stage in (stages if isinstance(stages, list | tuple) else [stages])]
 
-    def _apply(self, primitive: Callable[..., tuple[Program, Any]], *arguments: Any, **keywords: Any) -> Any:
+    def _apply(self, primitive: Callable[..., tuple[Program, T]], *arguments: Any, **keywords: Any) -> T:
         program, result = _named(primitive.__name__, lambda: primitive(self.program, *arguments, **keywords))
         recorded = tuple(argument for argument in arguments if argument is not self.target)
         step = Step(
@@ -224,7 +224,8 @@ def _described(value: object) -> str:
 def _loop(primitive: str, value: object) -> Loop:
     if not isinstance(value, Loop):
         raise ScheduleError(
-            f"{primitive}: expected a loop, but got {_described(value)}. Axes come from s.axes(stage), and loops from s.split(axis, factor)."
+            f"{primitive}: expected a loop, but got {_described(value)}. Axes come from s.axes(stage), "
+            "and loops from s.split(axis, factor)."
         )
     return value
 

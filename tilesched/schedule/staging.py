@@ -5,10 +5,11 @@ from typing import Any
 
 from tilesched.arch.target import Target
 from tilesched.frontend.stages import whole_axis
-from tilesched.ir.expr import ZERO, Load, as_int
+from tilesched.ir.contraction import contraction, kind_of
+from tilesched.ir.expr import ZERO, Load, as_int, counter
 from tilesched.ir.layout import SWIZZLES, SharedLayout
-from tilesched.ir.program import Buffer, Operation, Program, common_path
-from tilesched.ir.regions import written_window
+from tilesched.ir.program import Body, Buffer, For, Operation, Program, assign, common_path
+from tilesched.ir.regions import written_exactly
 from tilesched.ir.rewrite import rewrite_loads
 from tilesched.ir.storage import allocation
 from tilesched.ir.text import listing, unique
@@ -35,6 +36,17 @@ def _axis_names(source: Buffer, reader: Operation) -> list[str]:
     return names
 
 
+def _redirected(op: Operation, source: str, copy: str) -> Operation:
+    """The two operands of a matrix product are different tiles even of one tensor, so a copy serves only the first."""
+    product = contraction(op) if kind_of(op) == "mma" else None
+    spared = product.b if product and product.a.buffer == source else None
+
+    def redirect(load: Load) -> Load | None:
+        return Load(copy, load.indices, load.dtype) if load.buffer == source and load is not spared else None
+
+    return replace(op, value=rewrite_loads(op.value, redirect))
+
+
 def cache_read(
     program: Program, stage: Stage, memory: str, readers: list[Stage] | None, at: Loop | None
 ) -> tuple[Program, Stage]:
@@ -52,11 +64,8 @@ def cache_read(
     )
     copy = Operation(buffer.name, axes, Load(source.name, tuple(axis.var for axis in axes), source.dtype))
 
-    def redirect(load: Load) -> Load | None:
-        return Load(buffer.name, load.indices, load.dtype) if load.buffer == source.name else None
-
     for op in ops:
-        program = program.replaced(op, replace(op, value=rewrite_loads(op.value, redirect)))
+        program = program.replaced(op, _redirected(op, source.name, buffer.name))
     if not program.readers(buffer.name):
         raise Refusal(f"{source.name} only gives extents, which are read where they are needed.")
     return insert_for(program, copy, buffer, names, scope), Stage(buffer.name)
@@ -66,17 +75,24 @@ def cache_write(program: Program, stage: Stage, memory: str) -> tuple[Program, S
     op, result = stage.operation(program), stage.buffer(program)
     buffer, path = _staging_buffer(program, result, memory), program.paths[op.name]
     depth = next((d for d, loop in enumerate(path) if op.is_carried_by(loop)), len(path))
-    axes = written_window(op, result, path[depth:]) if path[depth:] else op.spatial
-    copy = Operation(op.name, axes, Load(buffer.name, tuple(axis.var for axis in axes), buffer.dtype), role=op.role)
+    loops, axes = written_exactly(op, path[depth:])
+    value = Load(buffer.name, tuple(axis.var for axis in axes), buffer.dtype)
+    copy: Body = (Operation(op.name, axes, value, role=op.role),)
+    names = set(program.loops)
+    for loop in reversed(loops):
+        names.add(name := unique(loop.var.name, names))
+        var = counter(name, "loop", loop.stop)
+        copy = (For(assign(copy, {loop.var: var}), var, loop.stop),)
     program = program.with_buffer(buffer).replaced(op, producer := replace(op, name=buffer.name))
     last = program.loops[path[depth].var.name] if path[depth:] else producer
-    return program.replaced(last, last, copy), Stage(buffer.name)
+    return program.replaced(last, last, *copy), Stage(buffer.name)
 
 
 def _shared(program: Program, stage: Stage) -> Buffer:
     if (buffer := stage.buffer(program)).memory != "shared":
         raise Refusal(
-            f"{buffer.name} is in {buffer.memory} memory, not shared. Give the stage that cache_read or cache_write returned."
+            f"{buffer.name} is in {buffer.memory} memory, not shared. "
+            "Give the stage that cache_read or cache_write returned."
         )
     return buffer
 

@@ -88,8 +88,8 @@ class Scalars:
         assert self.task
         match self.task.value:
             case Call("cast", (wide,), dtype) if is_narrow(dtype) and size_of(dtype) == 2:
-                parts = (select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in (low, high))
-                return numbers.narrow_pair(self.code, *parts, dtype=dtype)
+                a, b = (select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in (low, high))
+                return numbers.narrow_pair(self.code, a, b, dtype)
         return numbers.join(self.stored(low), self.stored(high))
 
     def _is_data(self, point: Point) -> Expr:
@@ -160,5 +160,6 @@ class Scalars:
     def _may_follow(self, e: Load, point: Point) -> Expr:
         """A read is safe where the axes that it depends on are valid, whatever the others are."""
         assert self.task
-        axes = [axis for axis in self.task.axes if axis.size is ONE or axis.var in e.variables]
+        looped = looped_axes(self.task, self.site)  # their loops stop at the edge
+        axes = [a for a in self.task.axes if a not in looped and (a.size is ONE or a.var in e.variables)]
         return self.is_valid(tuple(axis for axis in axes if e not in self._loads(self.task.validity((axis,)))), point)

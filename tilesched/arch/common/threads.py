@@ -159,7 +159,10 @@ def _reduce_registers(task: Task, site: Site) -> None:
     terms = [(totals[target], point) for target, points in groups.items() for point in points]
     bounds = {v for axis in looped for e in (axis.start, axis.size, *axis.limits) for v in e.variables}
     if bounds.isdisjoint(axis.var for axis in task.axes):
-        accumulate(terms, Point())
+        # An extent read from a tensor exists only where the axes that index it are valid.
+        single = tuple(axis for axis in task.spatial if axis.size is ONE)
+        with code.when(Scalars(site).value(task.validity(single))):
+            accumulate(terms, Point())
     else:  # each point has a loop of its own length
         for total, point in terms:
             with code.when(Scalars(site, task).is_valid(task.spatial, point)):

@@ -94,7 +94,7 @@ def _boxes(task: Task, storage: Storage, parts: int = 1) -> _Boxes:
     far, near = (task.value, task.target) if loading else (task.target, task.value)
     layout = storage.shared(near.buffer)
     *outer, columns = (axis for axis in task.axes if axis.size is not ONE)
-    sizes = {axis: size for axis, size in zip(task.axes, task.sizes, strict=True)}
+    sizes = dict(zip(task.axes, task.sizes, strict=True))
     if not all(sizes.values()):
         raise Unfit("TMA needs a tile of constant size.")
     if not loading and sizes[columns] % layout.panel_columns:
@@ -109,7 +109,7 @@ def _boxes(task: Task, storage: Storage, parts: int = 1) -> _Boxes:
         if outer and (layout.row(near.indices) - outer[-1].var).variables.isdisjoint([outer[-1].var])
         else None
     )
-    steps = {axis: [const(i) for i in range(sizes[axis])] for axis in outer}
+    steps: dict[Axis, list[Expr]] = {axis: [const(i) for i in range(sizes[axis])] for axis in outer}
     steps[columns] = [const(i) for i in range(0, sizes[columns], layout.panel_columns)]
     height = 1
     if rows and task.bands:
@@ -126,7 +126,8 @@ def _boxes(task: Task, storage: Storage, parts: int = 1) -> _Boxes:
     for corner in corners:
         if not divides(layout.alignment, layout.offset([substitute(i, corner) for i in near.indices], swizzled=False)):
             raise Unfit(
-                f"its boxes must start at multiples of {ATOM_ROWS} rows and {layout.panel_columns} columns of {near.buffer}."
+                f"its boxes must start at multiples of {ATOM_ROWS} rows and {layout.panel_columns} columns "
+                f"of {near.buffer}."
             )
         if not divides(ALIGNMENT, substitute(far.indices[-1], corner) * layout.element):
             raise Unfit(f"its boxes must start at multiples of {ALIGNMENT} bytes in a row of {far.buffer}.")
@@ -146,7 +147,8 @@ def _tensor_map(task: Task, site: Site, boxes: _Boxes) -> Var:
             end = edge - axis.start + boxes.far.indices[d] - task.index(axis)
             if loads(end) or any(v.kind not in ("size", "scalar") for v in end.variables):
                 raise Unfit(
-                    f"{axis.var.name} ends at {show(edge)}, which varies within the kernel; TMA stops only at a fixed edge."
+                    f"{axis.var.name} ends at {show(edge)}, which varies within the kernel; "
+                    "TMA stops only at a fixed edge."
                 )
             extents[d] = minimum(extents[d], end)
         if storing and axis.start.low < 0:

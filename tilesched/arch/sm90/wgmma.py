@@ -50,7 +50,8 @@ def _accepts(op: Operation, program: Program) -> None:
     result = program.by_name[op.name]
     if result.memory != "register" or result.dtype != "float32":
         raise Unfit(
-            f"its result is {result.dtype} in {result.memory} memory, not float32 in registers. Use compute_at or cache_write."
+            f"its result is {result.dtype} in {result.memory} memory, not float32 in registers. "
+            "Use compute_at or cache_write."
         )
     for operand, allowed in ((a, ("shared", "register")), (b, ("shared",))):
         if (memory := program.by_name[operand.buffer].memory) not in allowed:
@@ -60,7 +61,8 @@ def _accepts(op: Operation, program: Program) -> None:
         if size is None or size % step or (name == "N" and size > LARGEST_N):
             limit = f" up to {LARGEST_N}" * (name == "N")
             raise Unfit(
-                f"its tile has {show(axis.size)} of {axis.var.name}, and {name} must be a constant multiple of {step}{limit}."
+                f"its tile has {show(axis.size)} of {axis.var.name}, "
+                f"and {name} must be a constant multiple of {step}{limit}."
             )
 
 
