@@ -12,7 +12,7 @@ import numpy as np
 from tvm import te
 
 import tilesched as ts
-from tests.support import TARGET, assert_matches, by_rule, inputs_for, on_gpu, widened
+from tests.support import TARGET, assert_matches, axis, by_rule, f32, inputs_for, multiplied, on_gpu, widened
 from tilesched.schedules import gemm
 
 
@@ -21,7 +21,6 @@ class Case:
     schedule: ts.Schedule
     inputs: list
     expected: np.ndarray
-    tolerance: float = 0.0
 
 
 class Dice(random.Random):
@@ -41,23 +40,14 @@ def attempt(primitive, *arguments, **keywords):
         return primitive(*arguments, **keywords)
 
 
-def f32(x):
-    return x.astype("float32")
-
-
-def axis(extent, name="k"):
-    return te.reduce_axis((0, extent), name)
-
-
 # Graphs for ordinary threads. Each returns its inputs, its output, and the same in NumPy.
 
 
 def broadcast_and_transpose(m, n, k, dtype):
     A, B, c = (te.placeholder(shape, dtype, name) for shape, name in (((m, n), "A"), ((n, m), "B"), ((n,), "c")))
     T = te.compute((m, n), lambda i, j: f32(A[i, j]) * 2 + f32(c[j]), "T")
-    return [A, B, c], te.compute((m, n), lambda i, j: (T[i, j] - f32(B[j, i])).astype(dtype), "C"), (
-        lambda a, b, c: a * 2 + c - b.T
-    )  # fmt: skip
+    C = te.compute((m, n), lambda i, j: (T[i, j] - f32(B[j, i])).astype("float16"), "C")
+    return [A, B, c], C, lambda a, b, c: a * 2 + c - b.T
 
 
 def product(m, n, k, dtype):
@@ -124,7 +114,30 @@ def gather(m, n, k, dtype):
     return [A, at], te.compute((m, n), lambda i, j: T[i, j] + 1, "C"), lambda a, at: a[at + 3] + 1
 
 
+def ragged_rows(m, n, k, dtype):
+    A, length = te.placeholder((m, 19, n), dtype, "A"), te.placeholder((m,), "int32", "length")
+    T = te.compute(A.shape, lambda i, r, j: f32(A[i, r, j]) + 1, "T")
+
+    def total(i, j):
+        r = axis(length[i] * 3 + 9)
+        return te.sum(T[i, r, j], axis=r)
+
+    S = te.compute((m, n), total, "S")
+
+    def reference(a, length):
+        return ((a + 1) * (np.arange(19) < length[:, None] * 3 + 9)[..., None]).sum(1) * 2
+
+    return [A, length], te.compute((m, n), lambda i, j: S[i, j] * 2, "C"), reference
+
+
+def bare_product(m, n, k, dtype):
+    A, B, r = te.placeholder((m, k), dtype, "A"), te.placeholder((n, k), dtype, "B"), axis(k)
+    return [A, B], te.compute((m, n), lambda i, j: te.sum(f32(A[i, r]) * f32(B[j, r]), axis=r), "C"), np.inner
+
+
 GRAPHS = [
+    ragged_rows,
+    bare_product,
     broadcast_and_transpose,
     product,
     centred_rows,
@@ -136,17 +149,29 @@ GRAPHS = [
 ]
 
 
+DTYPES = ["float32", "float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "float64", "int64"]
+
+
 def _tile_output(s, dice):
     """Returns the loops in which other stages may be computed, which are those inside the whole grid."""
     rank = len(s.operator.signature.outputs[0].shape)
     loops = [s.split(axis, dice.pick(1, 4, 5, 8, 16, 32))[0] for axis in s.axes("C")[:rank]]
     s.reorder(loops := dice.shuffled(loops))
+    if dice.chance(0.2):  # tiles that interleave: the inner loop of a split goes outside the outer one
+        loops.insert(0, s.split(s.axes("C")[0], dice.pick(2, 3))[0])
+        s.reorder(loops)
+    if len(s.axes("C")) > rank and dice.chance(0.5):  # a reduction's steps outside some of its tiles
+        step = s.split(s.axes("C")[-1], dice.pick(2, 8))[0]
+        s.reorder(loops[0], *dice.shuffled([*loops[1:], step]))
+        loops = list(s.loops("C")[: s.loops("C").index(step)])
     if len(loops) == 2 and dice.chance(0.2):
         loops = [s.fuse(*loops)]
     if dice.chance(0.2):
         loops[-1:] = s.split(loops[-1], dice.pick(2, 3))
     bound = loops[: dice.randint(1, len(loops))]
-    bound = [loop for loop in bound if attempt(s.bind, loop) or s.program.loops[loop.name].kind == "block"]
+    for loop in bound:
+        attempt(s.bind, loop)
+    bound = [loop for loop in bound if s.program.loops[loop.name].kind == "block"]
     if dice.chance(0.5):
         s.persist(bound[0])
     if len(bound) > 1 and dice.chance(0.3):
@@ -160,7 +185,11 @@ def _inner_loops(s, stage, grid):
 
 
 def _split_somewhere(s, dice, stage):
-    attempt(s.split, dice.choice(s.axes(stage)), dice.pick(1, 2, 3, 4, 8, 16))
+    axes = s.axes(stage)
+    chosen, factor = dice.choice(axes), dice.pick(1, 2, 3, 4, 8, 16)
+    if not attempt(s.split, chosen, factor):  # its extent depends on another axis
+        attempt(s.split, axes[0], 1)
+        attempt(s.split, chosen, factor)
 
 
 def _stage_through_memory(s, dice, grid, memories):
@@ -176,7 +205,7 @@ def _stage_through_memory(s, dice, grid, memories):
 def _on_threads(dice, memories):
     m, n, k = (dice.pick(1, 7, 16, 24, 33) for _ in range(3))
     graph, symbolic = dice.choice(GRAPHS), dice.chance(0.25)
-    inputs, output, reference = graph(m, n, k, dice.pick("float32", "float16", "bfloat16"))
+    inputs, output, reference = graph(m, n, k, dice.choice(DTYPES))
     if symbolic:
         inputs, output, _ = graph(te.var("m"), n, k, str(inputs[0].dtype))
     s = ts.Schedule(operator := ts.Operator(inputs, [output]), TARGET)
@@ -231,10 +260,6 @@ def roles(dice):
     return case
 
 
-def multiplied(a, b, layout):
-    return (a if layout[0] == "n" else a.swapaxes(-1, -2)) @ (b if layout[1] == "n" else b.swapaxes(-1, -2))
-
-
 def _random_gemm(dice, m, n, k):
     """Extents that are contiguous in memory are multiples of 8, so that TMA can address their rows."""
     layout, epilogue = dice.pick("nt", "nn", "tn", "tt"), dice.pick("", "", "bias+relu", "residual", "bias+residual")
@@ -253,7 +278,9 @@ def _tile_grid(s, dice, rows, columns):
     across = dice.pick((1, 1), (1, 1), (2, 1), (1, 2), (2, 2))
     blocks = [s.split(axis, 1)[0] for axis in batch]
     blocks += [s.split(i, rows * across[0])[0], s.split(j, columns * across[1])[0]]
-    ranks = [s.split(axis, size)[0] for axis, size, count in ((i, rows, across[0]), (j, columns, across[1])) if count > 1]
+    ranks = [
+        s.split(axis, size)[0] for axis, size, count in ((i, rows, across[0]), (j, columns, across[1])) if count > 1
+    ]
     s.bind(blocks)
     if dice.chance(0.7):
         s.persist(blocks[0])
@@ -338,9 +365,13 @@ def chained_gemms(dice):
     S = te.compute((m, n), lambda i, j: te.sum(f32(Q[i, r]) * f32(K[j, r]), axis=r), "S")
     W = te.compute((m, n), lambda i, j: te.min(te.max(S[i, j], 1.0), 9.0).astype(dtype), "W")
     P = te.compute((m, e), lambda i, j: te.sum(f32(W[i, q]) * f32(V[q, j]), axis=q), "P")
-    C = te.compute((m, e), lambda i, j: P[i, j].astype(dtype), "C")
+    centred, c = dice.chance(0.5), axis(e, "c")
+    peak = te.compute((m,), lambda i: te.max(P[i, c], axis=c), "peak")
+    C = te.compute((m, e), lambda i, j: (P[i, j] - peak[i] if centred else P[i, j]).astype(dtype), "C")
     s = ts.Schedule(operator := ts.Operator([Q, K, V], [C]), TARGET)
-    s.compute_at("P", tile := _tile_grid(s, dice, rows, e))
+    tile = _tile_grid(s, dice, rows, e)
+    for stage in ["peak"] * centred + ["P"]:
+        s.compute_at(stage, tile)
     step, _ = s.split(s.axes("P")[-1], dice.pick(16, 32, 64))
     s.compute_at("W", step)
     s.compute_at("S", step)
@@ -351,13 +382,16 @@ def chained_gemms(dice):
     math += [_store(s, dice, e), "C", *(load for load in loads if not s.program.operations[load.name].role)]
     s.specialize(math, "math", warps)
     q, k, v = widened(inputs := inputs_for(operator))
-    return Case(s, inputs, np.clip(q @ k.T, 1, 9) @ v)
+    p = np.clip(q @ k.T, 1, 9) @ v
+    return Case(s, inputs, p - centred * p.max(1, keepdims=True))
 
 
 def rule(dice):
     """The default rule, with random choices."""
     operator, inputs, expected = _random_gemm(dice, dice.pick(8, 72, 200), dice.pick(8, 72, 136), dice.pick(8, 72, 136))
-    return Case(by_rule(operator, chooser=lambda name, options: dice.choice(options)), inputs, expected)
+    while not (s := attempt(by_rule, operator, chooser=lambda name, options: dice.choice(options))):
+        pass  # some combinations do not fit in shared memory
+    return Case(s, inputs, expected)
 
 
 KINDS = {
@@ -374,7 +408,7 @@ def main():
         for seed in itertools.count():
             case = generate(kind, seed)
             if (found := attempt(on_gpu, case.schedule, *case.inputs)) is not None:
-                assert_matches(found, case.expected, case.tolerance)
+                assert_matches(found, case.expected)
                 print(f"{kind}, seed {seed}: correct")
                 break
 

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from tvm import te
 
 import tilesched as ts
 from tests.emulator import emulate
@@ -11,6 +12,14 @@ from tilesched.ir.dtypes import MANTISSA_BITS, is_float, numpy_type
 from tilesched.schedules import default_rule
 
 TARGET = "sm_90a"
+
+
+def f32(x):
+    return x.astype("float32")
+
+
+def axis(extent, name="k"):
+    return te.reduce_axis((0, extent), name)
 
 
 def build_quietly(schedule):
@@ -50,6 +59,10 @@ def inputs_for(operator, seed=0, **sizes):
 
 def widened(arrays):
     return [x.astype("float64") if is_float(x.dtype.name) else x for x in arrays]
+
+
+def multiplied(a, b, layout):
+    return (a if layout[0] == "n" else a.swapaxes(-1, -2)) @ (b if layout[1] == "n" else b.swapaxes(-1, -2))
 
 
 def assert_matches(found, expected, tolerance=0.0):

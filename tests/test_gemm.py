@@ -1,0 +1,165 @@
+import warnings
+
+import numpy as np
+import pytest
+from tvm import te, topi
+
+import tilesched as ts
+from tests.support import TARGET, assert_matches, axis, by_rule, f32, inputs_for, instructions, multiplied, widened
+from tilesched.schedules import gemm
+from tilesched.schedules.gemm import LAYOUTS
+
+
+def check(execute, s, reference, tolerance=0.0, sizes=None, **scalars):
+    assert "wgmma" in instructions(s)
+    inputs = inputs_for(s.operator, **sizes or {})
+    assert_matches(execute(s, *inputs, **scalars), reference(*widened(inputs)), tolerance)
+
+
+def linear(a, b):
+    return multiplied(a, b, "nt")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_with_ragged_edges(layout, dtype, execute):
+    check(execute, by_rule(gemm(136, 264, 72, dtype, layout)), lambda a, b: multiplied(a, b, layout))
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_batches(layout, execute):
+    check(execute, by_rule(gemm(72, 40, 24, layout=layout, batch=5)), lambda a, b: multiplied(a, b, layout))
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 1, 64), (1, 1, 8), (65, 37, 16), (64, 64, 1672)], ids=str)
+def test_extreme_shapes(shape, execute):
+    inputs = inputs_for(operator := gemm(*shape))
+    assert_matches(execute(by_rule(operator), *inputs), linear(*widened(inputs)))
+
+
+def test_symbolic_m(execute):
+    s = by_rule(gemm("m", 40, 72))
+    for m in (0, 1, 129, 300):
+        check(execute, s, linear, sizes={"m": m})
+
+
+def test_all_extents_symbolic(execute):
+    """TMA cannot address the last three, so the call takes the plain schedule."""
+    s = by_rule(gemm("m", "n", "k"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ts.TileschedWarning)
+        for m, n, k in [(20, 24, 72), (5, 8, 0), (5, 8, 9), (5, 7, 8)]:
+            check(execute, s, linear, sizes={"m": m, "n": n, "k": k})
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+TAILS = {
+    "bias+relu": lambda p, bias: np.maximum(p + bias, 0),
+    "residual": lambda p, residual: p + residual,
+    "bias+silu+residual": lambda p, bias, residual: silu(p + bias) + residual,
+    "gelu_tanh": lambda p: 0.5 * p * (1 + np.tanh(np.sqrt(2 / np.pi) * (p + 0.044715 * p**3))),
+}
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_tails(tail, execute):
+    s = by_rule(gemm(70, 56, 32, "float16", epilogue=tail))
+    check(execute, s, lambda a, b, *rest: TAILS[tail](linear(a, b), *rest), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float8_e4m3fn", "int32"])
+def test_output_types(dtype, execute):
+    check(execute, by_rule(gemm(70, 48, 32, out_dtype=dtype)), linear)
+
+
+def by_hand(operator, columns, depth, cluster=1):
+    s = ts.Schedule(operator, TARGET)
+    i, j = s.axes("C")
+    s.bind(loops := [s.split(i, 64 * cluster)[0], s.split(j, columns)[0]])
+    if cluster > 1:
+        loops.append(s.split(i, 64)[0])
+        s.cluster(loops[-1])
+    s.compute_at("P", loops[-1])
+    s.split(s.axes("P")[-1], depth)
+    loads = [s.cache_read(name, "shared") for name in "AB"]
+    s.tensorize(loads, "tma")
+    s.tensorize("P", "wgmma")
+    s.pipeline(loads, 2)
+    s.specialize(loads, "loader", 1)
+    return s, loads
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("swizzle", [None, 32, 64, 128])
+@pytest.mark.parametrize("n", [24, 40, 56])
+def test_narrow_tiles(n, swizzle, layout, execute):
+    s, loads = by_hand(gemm(64, n, 128, "float16", layout), n, 64)
+    s.swizzle(loads, swizzle)
+    check(execute, s, lambda a, b: multiplied(a, b, layout))
+
+
+def test_cluster_of_four_over_eight_rows(execute):
+    check(execute, by_hand(gemm(8, 128, 320), 64, 64, cluster=4)[0], linear)
+
+
+@pytest.mark.parametrize(("layout", "n", "k"), [("nt", 16, 21), ("nn", 21, 16)])
+def test_rows_that_tma_cannot_address(layout, n, k, execute):
+    s = by_rule(operator := gemm(20, n, k, "float16", layout))
+    with pytest.warns(ts.TileschedWarning, match="off the tensor cores.*42 bytes"):
+        ts.build(s)
+    inputs = inputs_for(operator)
+    assert_matches(execute(s, *inputs), multiplied(*widened(inputs), layout))
+
+
+def declared(term, tail=lambda x: x, names="ABPC"):
+    A, B, k = te.placeholder((40, 32), "bfloat16", names[0]), te.placeholder((24, 32), "bfloat16", names[1]), axis(32)
+    P = te.compute((40, 24), lambda i, j: te.sum(term(A[i, k], B[j, k]), axis=k), names[2])
+    return ts.Operator([A, B], [te.compute(P.shape, lambda i, j: tail(P[i, j]), names[3])])
+
+
+def test_operand_times_a_python_float(execute):
+    check(execute, by_rule(declared(lambda a, b: a * 0.5 * b)), lambda a, b: linear(a, b) / 2)
+
+
+def test_scaled_operand_as_a_stage(execute):
+    A, B, k = te.placeholder((40, 32), "bfloat16"), te.placeholder((24, 32), "bfloat16"), axis(32)
+    scaled = te.compute(A.shape, lambda i, j: A[i, j] * 0.25)
+    C = te.compute((40, 24), lambda i, j: te.sum(scaled[i, k] * B[j, k], axis=k))
+    check(execute, by_rule(ts.Operator([A, B], [C])), lambda a, b: linear(a, b) / 4)
+
+
+def test_scalar_scale(execute):
+    alpha = te.var("alpha", "float32")
+    s = by_rule(declared(lambda a, b: f32(a) * alpha * f32(b), lambda x: x + alpha))
+    check(execute, s, lambda a, b: linear(a, b) * 2 + 2, alpha=2.0)
+    check(execute, s, lambda a, b: linear(a, b) * -0.5 - 0.5, alpha=-0.5)
+
+
+@pytest.mark.parametrize(
+    "names", [("w q", "1x", "threadIdx", "a+b"), "xxxx", ("A", "A_shared", "pool", "A_map")], ids=str
+)
+def test_odd_names(names, execute):
+    s = by_rule(declared(lambda a, b: f32(a) * f32(b), names=names))
+    ts.build(s)
+    check(execute, s, linear)
+
+
+def test_one_tensor_as_both_operands(execute):
+    X = te.placeholder((72, 32), "float16", "X")
+    check(execute, by_rule(ts.Operator([X], [topi.nn.dense(X, X)])), lambda x: x @ x.T)
+
+
+def test_transposed_result_through_shared_memory(execute):
+    A, B, k = te.placeholder((64, 32), "float16", "A"), te.placeholder((24, 32), "float16", "B"), axis(32)
+    P = te.compute((64, 24), lambda i, j: te.sum(f32(A[i, k]) * f32(B[j, k]), axis=k), "P")
+    s = ts.Schedule(ts.Operator([A, B], [te.compute((24, 64), lambda j, i: P[i, j].astype("float16"), "C")]), TARGET)
+    s.bind(tile := s.split(s.axes("C")[1], 64)[0])
+    s.compute_at("P", tile)
+    s.tensorize([s.cache_read(name, "shared") for name in "AB"], "tma")
+    s.tensorize("P", "wgmma")
+    s.cache_write("C", "shared")
+    assert ".trans" in ts.build(s).ptx
+    check(execute, s, lambda a, b: linear(a, b).T)
