@@ -39,7 +39,7 @@ def _split_axis(program: Program, handle: Axis, factor: int) -> tuple[Program, t
         raise Refusal(f"the extent of {handle.name} depends on {names}. Split {names} by 1 first.")
     if loads(trips):  # beyond an edge, there is no extent to read
         used = [other for other in op.axes if other.var in axis.size.variables]
-        trips = select(pin(all_of(other.is_valid(other.var) for other in used), spans), trips, ZERO)
+        trips = select(pin(all_of(other.is_valid(other.start) for other in used), spans), trips, ZERO)
     var = _counter(program, handle.name + "o", trips)
     limits = axis.limits if divides(factor, axis.size) else tightest([*axis.limits, axis.start + axis.size])
     narrowed = replace(axis, start=axis.start + var * factor, size=const(factor), limits=limits)
