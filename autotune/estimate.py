@@ -5,7 +5,7 @@ import math
 from tilesched.arch.target import Device
 from tilesched.autotune.features import Profile
 
-_LAUNCH_SECONDS = 1.5e-6
+_LAUNCH_SECONDS, _CLUSTER_SECONDS = 1.0e-6, 0.4e-6
 _LOAD_LATENCY = 900  # cycles from asking for a tile to having it in shared memory
 _STEP_CYCLES = 24  # the barriers and fences around each tensor-core operation
 _TILE_CYCLES = 300
@@ -43,4 +43,9 @@ def estimate(p: Profile, device: Device) -> float:
         p.tiles * (p.fetched_bytes + p.stored_bytes) / device.cache_bandwidth,
         p.memory_bytes / device.memory_bandwidth,
     ]
-    return _LAUNCH_SECONDS + max(parts) + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts))
+    return (
+        _LAUNCH_SECONDS
+        + _CLUSTER_SECONDS * (p.cluster > 1)
+        + max(parts)
+        + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts))
+    )

@@ -138,4 +138,4 @@ def _trial(plan: Plan, inner_roundoff: float) -> Outcome:
 
 def _compare(plans: list[Plan]) -> list[float]:
     """Long enough for the GPU to reach its power limit, under which other schedules win than in a burst."""
-    return _harness[0].time([Kernel(plan) for plan in plans], rounds=10, seconds=0.02)
+    return _harness[0].time([Kernel(plan) for plan in plans], rounds=15, seconds=0.01)

@@ -21,7 +21,7 @@ from tilesched.runtime import driver
 from tilesched.runtime.timing import Stopwatch, Work
 
 HERE = Path(__file__).parent
-ROUNDS, ROUND_SECONDS = 16, 0.025
+ROUNDS, ROUND_SECONDS = 31, 0.015
 _AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
 
 

@@ -16,6 +16,7 @@ LOADER_REGISTERS = {1: None, 2: 40, 3: 32}
 MATH_REGISTERS = {1: None, 2: 232, 3: 160}
 """By the number of math warpgroups. With one, all threads have the most registers anyway."""
 LARGEST_ACCUMULATOR = {1: 208, 2: 200, 3: 128}
+WIDEST_INSTRUCTION = {1: 256, 2: 256, 3: 192}
 BARRIER_ROOM = 256
 MOST_STAGES = 12
 
@@ -23,12 +24,11 @@ MOST_STAGES = 12
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     product, tail = matmul.product, matmul.tail
     m, n, k = (_extent(s, axis) for axis in (matmul.m, matmul.n, matmul.k))
-    operands = [s.stage(source) for source in s.program.operations[product.name].sources]
 
     # The tile. Each warpgroup takes 64 rows at a time, and all the columns that its registers can hold.
     shapes = [(128, 2), (64, 1), (128, 1), (192, 3), (256, 2), (384, 3), (192, 1), (384, 2)]
     rows, warpgroups = s.choose("rows and warpgroups", [shape for shape in shapes if shape[0] - 64 < max(m, 1)])
-    widest = min(LARGEST_ACCUMULATOR[warpgroups] * 128 * warpgroups // rows, 256)
+    widest = min(LARGEST_ACCUMULATOR[warpgroups] * 128 * warpgroups // rows, WIDEST_INSTRUCTION[warpgroups])
     columns = s.choose("columns", [c for c in (*range(256, 16, -16), 16, 8) if c <= widest and (c - 16 < n or c == 8)])
     depth = s.choose("depth", [d for d in (64, 128, 32, 16) if d < 2 * k and (d > 16 or k < 32)] or [16])
 
@@ -62,7 +62,7 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
         if axis != matmul.k:
             s.split(axis, 1)
     s.split(matmul.k, depth)
-    loads = [s.cache_read(operand, "shared", product) for operand in operands]
+    loads = [s.cache_read(operand, "shared", product) for operand in matmul.operands]
     s.swizzle(loads, s.choose("swizzle", [width for width in (128, 64, 32) if width <= 2 * depth]))
     s.tensorize(loads, "tma")
     s.tensorize(product, "wgmma")

@@ -67,6 +67,8 @@ class Site:
     """One thread runs the whole role."""
     cluster: dict[Var, int]
     """The cluster's loops with their extents; the last one counts ranks fastest."""
+    launch_registers: int
+    """What each thread has before the roles trade."""
     arrays: dict[str, Registers] = field(default_factory=dict)
     written_at: dict[str, Expr] = field(default_factory=dict)
     """For each shared buffer, the address of the stage at the write cursor."""

@@ -6,6 +6,7 @@ from tilesched.errors import TargetError
 
 REGISTER_FILE = 65536
 THREAD_REGISTERS = 255
+WORKING_REGISTERS = 26  # what ptxas needs beside the operands of a tensor-core instruction
 BLOCK_WARPS = 32
 WARPGROUP = 4
 LARGEST_CLUSTER = 8

@@ -12,7 +12,7 @@ import weakref
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 from tilesched.ir.dtypes import INDEX, integer_range, is_float, is_integer, is_narrow
@@ -202,6 +202,7 @@ def divides(divisor: int, e: Expr) -> bool:
     return offset % divisor == 0 and all(f % divisor == 0 or t.bounds == (0, 0) for t, f in terms.items())
 
 
+@lru_cache(1 << 15)  # a search builds the same few expressions for thousands of candidates
 def call(op: str, *args: Expr) -> Expr:
     from_rules = _logic(op, args) or (_integer(op, *args) if args[0].dtype == INDEX else _float(op, args))
     dtype = "bool" if op in _PREDICATES else args[-1].dtype

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.common.signals import BARRIER_BYTES
-from tilesched.arch.target import REGISTER_FILE, THREAD_REGISTERS, WARPGROUP
+from tilesched.arch.target import REGISTER_FILE, THREAD_REGISTERS, WARPGROUP, WORKING_REGISTERS
 from tilesched.errors import ScheduleError
 from tilesched.ir.layout import WARP_SIZE
 from tilesched.ir.sync import Channel
 from tilesched.ir.text import listing
 from tilesched.lower.unit import Unit
-
-_WORKING_REGISTERS = 26  # what ptxas needs beside the operands of a tensor-core instruction
 
 
 def allocate(unit: Unit) -> Unit:
@@ -59,7 +57,7 @@ def _budgets(unit: Unit) -> dict[str, int]:
         operands = {x for t in own if instruction_of(t).issuer == "warpgroup" for x in (t.name, *t.sources)}
         held = [[x for x in sorted(operands) if x in unit.storage.registers]]
         for names in held + [[task.name] for task in own if task.name in unit.storage.registers]:
-            needed = sum(map(unit.storage.words, names)) + _WORKING_REGISTERS
+            needed = sum(map(unit.storage.words, names)) + WORKING_REGISTERS
             if names and needed > budgets.get(name, start):
                 raise ScheduleError(
                     f"build: with {listing(names)}, the role {name} needs {needed} registers in each thread, and has "

@@ -43,9 +43,9 @@ def expand(unit: Unit) -> Lowered:
         u32(FULL_WARP),
     )
     warp = code.let("warp", cast(INDEX, shuffled), (0, unit.warps - 1))
-    arms, first = [], 0
+    arms, first, registers = [], 0, launch_registers(unit.warps)
     for number, role in enumerate(unit.roles.values(), 1):
-        site = Site(code, unit.storage, arguments, role.warps, unit.runs_alone(role.name), unit.cluster)
+        site = Site(code, unit.storage, arguments, role.warps, unit.runs_alone(role.name), unit.cluster, registers)
         with code.block() as body:
             code.add(Let(site.warp, warp - first))
             _role(unit, role, site, number)
@@ -91,7 +91,7 @@ def _block_signals(unit: Unit, code: Code, body: Body) -> None:
 def _role(unit: Unit, role: Role, site: Site, number: int) -> None:
     code, stream = site.code, unit.streams[role.name]
     if budget := unit.budgets.get(role.name):
-        code.ptx(f"setmaxnreg.{'inc' if budget > launch_registers(unit.warps) else 'dec'}.sync.aligned.u32", budget)
+        code.ptx(f"setmaxnreg.{'inc' if budget > site.launch_registers else 'dec'}.sync.aligned.u32", budget)
     signals = Signals(site, unit.channels, unit.offsets, number)
     with code.when(equal(site.warp, 0) if site.alone else TRUE), code.when(ELECTED if site.alone else TRUE):
         for node, _ in descend(stream):

@@ -12,8 +12,8 @@ from tilesched.ir.task import Task
 from tilesched.ir.thread import BLOCK, BLOCKS
 from tilesched.lower.unit import Unit
 
-MOST_TILES = 2**28
-"""Keeps the arithmetic on tile numbers, and the number of blocks, in 32 bits."""
+MOST_TILES = 2**30
+"""Keeps the arithmetic on tile numbers in 32 bits."""
 
 
 def map_to_grid(unit: Unit) -> Unit:

@@ -1,6 +1,7 @@
 """Timing on the device: replays of CUDA graphs between events, so that the host's time stays out."""
 
 import math
+import random
 import statistics
 import weakref
 from collections.abc import Callable, Sequence
@@ -55,7 +56,8 @@ class Stopwatch:
             replays.append(self.replay(work, min(math.ceil(seconds / min(probe(), probe())), _MOST_CALLS)))
             replays[-1]()
         times: list[list[float]] = [[] for _ in works]
-        for number in range(rounds):
-            for n in range(len(works))[:: -1 if number % 2 else 1]:
+        rng = random.Random(0)  # the clock swings with the power drawn, and must not do so in step with the rounds
+        for _ in range(rounds):
+            for n in rng.sample(range(len(works)), len(works)):
                 times[n].append(replays[n]())
         return [statistics.median(series) for series in times]

@@ -7,7 +7,7 @@ from tilesched.ir.rewrite import loads, walk
 from tilesched.schedule.schedule import Schedule
 
 # For a block of 4 warps: a few elements a thread, one reduction a thread, or a few reductions a warp.
-_ELEMENTS, _REDUCTIONS, _SHARED_REDUCTIONS = 1024, 128, 8
+_ELEMENTS, _REDUCTIONS, _SHARED_REDUCTIONS = 1024, 128, 16
 _DEEPEST_INLINED = 40
 
 

@@ -4,7 +4,7 @@ from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Queue, Unfit
 from tilesched.arch.site import Site, Storage
-from tilesched.arch.target import WARPGROUP
+from tilesched.arch.target import WARPGROUP, WORKING_REGISTERS
 from tilesched.ir.contraction import contraction
 from tilesched.ir.expr import ONE, TRUE, ZERO, Call, Expr, Load, Var, as_int, call, const, divides, linear
 from tilesched.ir.layout import ATOM_ROWS, RegisterLayout, fragment_layout
@@ -121,6 +121,12 @@ def _emit(task: Task, site: Site) -> None:
     a, b, m, n, k = _operands(task)
     rows, columns, depth = (task.sizes[task.axes.index(axis)] for axis in (m, n, k))
     accumulator = [site.register(task.name, r) for r in _fragments(task, site, task.target, task.layout)]
+    if columns // 2 + WORKING_REGISTERS > site.launch_registers:
+        raise Unfit(
+            f"one instruction of {columns} columns needs {columns // 2 + WORKING_REGISTERS} registers, and ptxas "
+            f"allows it only the {site.launch_registers} that each thread of this block starts with. "
+            "Use fewer columns, or fewer warps."
+        )
     held = []
     if site.storage.memory(a.buffer) == "register":
         sizes = [size if axis in (m, k) else 1 for axis, size in zip(task.axes, task.sizes, strict=True)]
