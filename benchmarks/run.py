@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import tilesched as ts
-from benchmarks.peers import Peer, operations_of, peers_of
+from benchmarks.peers import Peer, fixed_inputs, operations_of, peers_of
 from tilesched.autotune.harness import copies_to_rotate
 from tilesched.autotune.log import now, open_log, versions
 from tilesched.autotune.trials import Runner
@@ -25,19 +25,33 @@ ROUNDS, ROUND_SECONDS = 31, 0.015
 _AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
 
 
-def _tensors(tensors: Sequence[Any]) -> list[Any]:
-    return [torch.randn(t.shape_at({}), device="cuda", dtype=getattr(torch, t.dtype)) for t in tensors]
+def _tensors(tensors: Sequence[Any], fixed: dict[str, Any]) -> list[Any]:
+    return [
+        fixed[t.name] if t.name in fixed else torch.randn(t.shape_at({}), device="cuda", dtype=getattr(torch, t.dtype))
+        for t in tensors
+    ]
 
 
-def race(kernel: ts.Kernel, peers: dict[str, Peer]) -> dict[str, float]:
-    """Seconds a call of the kernel ("tilesched") and of each peer, on the same rotating sets of normal data."""
+def race(kernel: ts.Kernel, peers: dict[str, Peer], fixed: dict[str, Any] | None = None) -> dict[str, float]:
+    """Seconds a call of the kernel ("tilesched") and of each peer, on the same rotating sets of normal data.
+
+    The inputs that `fixed` names are the same in every set.
+    """
     signature = kernel.plan.signature
-    sets = [(_tensors(signature.inputs), _tensors(signature.outputs)[0])]
+
+    def new_set() -> tuple[list[Any], Any]:
+        return _tensors(signature.inputs, fixed or {}), _tensors(signature.outputs, {})[0]
+
+    sets = [new_set()]
     count = copies_to_rotate(sum(tensor.nbytes for tensor in (*sets[0][0], sets[0][1])))
-    sets += [(_tensors(signature.inputs), _tensors(signature.outputs)[0]) for _ in range(count - 1)]
+    sets += [new_set() for _ in range(count - 1)]
     ours = kernel(*sets[0][0]).float()
     for name, peer in peers.items():
-        if not (gap := float((peer(*sets[0]).float() - ours).norm() / ours.norm())) < _AGREEMENT:
+        try:
+            theirs = peer(*sets[0]).float()
+        except RuntimeError as error:  # a peer that refuses one workload must not end the run
+            raise ts.TileschedError(f"{name} cannot run it: {error}") from error
+        if not (gap := float((theirs - ours).norm() / ours.norm())) < _AGREEMENT:
             raise ts.CheckError(f"{kernel.name} and {name} differ by {gap:.3g} in norm.")
 
     def work(peer: Peer) -> Work:
@@ -59,7 +73,7 @@ def measure(workload: Workload, log: Path, trials: int, more: bool, runner: Runn
         ts.tune(operator, trials=trials, log=log, runner=runner)
     kernel = ts.compile(operator, log=log)
     verdict = ts.check(kernel)
-    times = race(kernel, peers)
+    times = race(kernel, peers, fixed_inputs(workload))
     ours, peer = times.pop("tilesched"), min(times, key=times.__getitem__)
     return {
         "suite": workload.suite,
