@@ -1,8 +1,10 @@
 """The `tilesched` command."""
 
 import base64
+import io
 import sys
 import warnings
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,12 +12,18 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 import tilesched
-from tilesched.errors import ArgumentError, TileschedError
+from tilesched.errors import ArgumentError, LogError, TileschedError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 logs = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look into tuning logs.")
 app.add_typer(logs, name="log")
 # Names from users' files must stay text.
@@ -56,15 +64,13 @@ def commands(version: Annotated[bool, typer.Option("--version", callback=_versio
 def _request(
     context: typer.Context, operator: str, rule: str | None, sizes: list[str] | None
 ) -> tuple[Any, dict[str, Any]]:
-    from tilesched.autotune.operators import load_object, make_operator, parse_flags, parse_value
+    from tilesched.autotune.operators import load_object, make_operator, parse_flags, parse_sizes
 
-    typical = {
-        name: [*map(parse_value, values.split(","))]
-        for name, _, values in (size.partition("=") for size in sizes or ())
-    }
+    if operator.startswith("-"):
+        raise ArgumentError(f"Name the operator before {operator}, as in: {context.command_path} gemm --m 4096 ...")
     return make_operator(operator, parse_flags(context.args)), {
         "rule": load_object(rule) if rule else None,
-        "sizes": typical,
+        "sizes": parse_sizes(sizes or ()),
     }
 
 
@@ -123,8 +129,9 @@ def emit(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")] = None,
 ) -> None:
     """Write an operator's schedule, its program after each compiler pass, or its code. Needs no GPU."""
-    declared, options = _request(context, operator, rule, size)
-    data = _emitted(tilesched.compile(declared, target, log, **options), form)
+    with redirect_stdout(sys.stderr):  # what a user's file prints must not end up in the code
+        declared, options = _request(context, operator, rule, size)
+        data = _emitted(tilesched.compile(declared, target, log, **options), form)
     if output is None and form is Form.cubin and sys.stdout.isatty():
         raise ArgumentError("A cubin is binary. Give --output, or redirect it.")
     if output is None:
@@ -164,7 +171,9 @@ def best(
     from tilesched.autotune.log import append, best_records, open_log, read_log
 
     records = best_records(record for file in files for record in read_log(file))
-    table = Table("workload", "target", "time", "origin")
+    if not records:
+        raise LogError(f"There is no record of a working schedule in {', '.join(map(str, files))}.")
+    table = Table(*(Column(title, overflow="fold") for title in ("workload", "target", "time", "origin")))
     for record in records:
         time = _microseconds(record.seconds) if record.device else ""
         table.add_row(
@@ -177,6 +186,8 @@ def best(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: err.print(f"warning: {message}")
     try:
         app(prog_name="tilesched")

@@ -14,9 +14,15 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
+def located(path: PathLike, what: str) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise LogError(f"The {what} must be the path of a file, not {path!r}.")
+    return Path(os.path.expanduser(path))  # Path.expanduser raises on a name such as ~copy.jsonl
+
+
 def read_lines(path: PathLike, what: str) -> list[str]:
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = located(path, what).read_bytes()
     except OSError as error:
         raise LogError(f"The {what} {path} cannot be read: {error.strerror}.") from None
     text = data.decode(encoding_of(data), errors="replace")

@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any
 
 import tilesched
-from tilesched.autotune.files import PathLike, encoding_of, read_lines
+from tilesched.autotune.files import PathLike, encoding_of, located, read_lines
 from tilesched.codegen import nvrtc
 from tilesched.errors import DeclarationError, LogError, TileschedWarning
 from tilesched.frontend.operator import Operator
@@ -93,9 +92,13 @@ def _operator(text: str) -> Operator:
 
 
 def read_log(path: PathLike) -> list[Record]:
-    """Lines that are no records, such as one that a crash tore, are skipped with a warning."""
+    """Lines that are no records, such as one that a crash tore, are skipped with a warning.
+
+    Other kinds of file are refused.
+    """
     records, skipped = [], []
-    for number, line in enumerate(read_lines(path, "tuning log"), 1):
+    lines = read_lines(path, "tuning log")
+    for number, line in enumerate(lines, 1):
         try:
             if not line.strip():
                 continue
@@ -110,21 +113,20 @@ def read_log(path: PathLike) -> list[Record]:
     if skipped:
         shown = ", ".join(skipped[:10]) + f" and {len(skipped) - 10} more" * (len(skipped) > 10)
         warnings.warn(f"{path}: skipped what is no tuning record, at line {shown}.", TileschedWarning, stacklevel=2)
+    if not records and any(line.strip() and not line.startswith('{"') for line in lines):
+        raise LogError(f"{path} holds something other than a tuning log, which has a JSON record on each line.")
     return records
 
 
 def open_log(path: PathLike) -> list[Record]:
     """The records of a log about to be appended to, which is created if need be. Refuses other kinds of file."""
     append(path, [])
-    records = read_log(path)
-    if not records and any(line.strip() and not line.startswith('{"') for line in read_lines(path, "tuning log")):
-        raise LogError(f"{path} holds something other than a tuning log, and was left as it is. Name another file.")
-    return records
+    return read_log(path)
 
 
 def append(path: PathLike, records: Iterable[Record]) -> None:
     """In one write, so that lines from several processes do not mix."""
-    text, file = "".join(record.to_line() for record in records), Path(path).expanduser()
+    text, file = "".join(record.to_line() for record in records), located(path, "tuning log")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab+", buffering=0) as stream:

@@ -3,7 +3,10 @@
 import inspect
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -40,19 +43,55 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     return options
 
 
+def parse_sizes(entries: Sequence[str]) -> dict[str, list[Any]]:
+    """`name=value,value` each. A name that comes again gains values."""
+    sizes: dict[str, list[Any]] = {}
+    for entry in entries:
+        name, _, text = entry.partition("=")
+        values = [parse_value(word.strip()) for word in text.split(",") if word.strip()]
+        if not name.strip() or not values or not all(isinstance(value, int | float) for value in values):
+            raise ArgumentError(
+                f"--size takes one name and its numbers, as in m=16,4096, not {entry!r}. Repeat it for another name."
+            )
+        sizes.setdefault(name.strip(), []).extend(values)
+    return sizes
+
+
+@contextmanager
+def _users_code(file: str, reference: str) -> Iterator[None]:
+    """Lets code from `file` import its neighbours, and reports what it raises with the line of `file` at fault."""
+    sys.path.insert(0, folder := str(Path(file).resolve().parent))
+    try:
+        yield
+    except TileschedError:  # a rule's refusals steer the search
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+        where = f"{file}, line {lines[-1]}" if lines else reference
+        raise ArgumentError(f"{where}: {type(error).__name__}: {' '.join(str(error).split())}".rstrip(": ")) from error
+    finally:
+        if folder in sys.path:
+            sys.path.remove(folder)
+
+
 def load_object(reference: str) -> Any:
     """Runs the file of `file.py:name`, as Python would run a script, but not as `__main__`."""
     file, _, name = reference.rpartition(":")
     if not file or not Path(file).is_file():
         raise ArgumentError(f"{reference!r} names no Python file and function; write it as my_ops.py:my_function.")
-    sys.path.insert(0, folder := str(Path(file).resolve().parent))
-    try:
+    with _users_code(file, reference):
         namespace = runpy.run_path(file, run_name=Path(file).stem + "_file")
-    finally:
-        sys.path.remove(folder)
     if name not in namespace:
         raise ArgumentError(f"{file} defines no {name!r}.")
-    return namespace[name]
+    if not callable(found := namespace[name]):
+        return found
+
+    @wraps(found, updated=())
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        with _users_code(file, reference):
+            return found(*arguments, **keywords)
+
+    return guarded
 
 
 def make_operator(reference: str, options: Mapping[str, Any]) -> Operator:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,25 +27,35 @@ class Workload:
 
 def read_workloads(path: PathLike) -> list[Workload]:
     """The header names the columns `operator` and `parameters`, and may name `name` and `suite`."""
-    lines = read_lines(path, "workload list")
+    lines = [line.replace("\0", "") for line in read_lines(path, "workload list")]
     for start, line in enumerate(lines):
         for separator in _SEPARATORS:
-            header = [cell.strip().lower() for cell in _cells(line, separator)]
+            header = [
+                cell.strip().lower()
+                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            ]
             if {"operator", "parameters"} <= set(header):
-                rows = ((number, _cells(text, separator)) for number, text in enumerate(lines[start + 1 :], start + 2))
                 return [
-                    _workload(f"{path}, line {number}", header, cells)
-                    for number, cells in rows
+                    _workload(where, header, cells)
+                    for where, cells in _rows(path, lines, start + 1, separator)
                     if any(cells) and not cells[0].startswith("#") and [cell.lower() for cell in cells] != header
                 ]
     raise LogError(f"{path} has no header row with the columns 'operator' and 'parameters'.")
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
-    ]
+def _rows(path: PathLike, lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Where each row starts, and its cells, which may span lines."""
+    texts = ("\n" if line.startswith("#") else line.rstrip(" ") + "\n" for line in lines[start:])
+    # Strict, or a quote left open would swallow the rows below it.
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{path}, line {start + reader.line_num + 1}"
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            raise LogError(f"{where}: {error}. Check the row's quotes.") from None
+        yield where, [cell.strip() for cell in cells]
 
 
 def _workload(where: str, header: list[str], cells: list[str]) -> Workload:

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 import warnings
 
@@ -5,6 +7,8 @@ import pytest
 
 import tilesched as ts
 from tilesched.autotune.cli import main
+from tilesched.autotune.log import Record, append
+from tilesched.autotune.operators import parse_sizes
 from tilesched.autotune.workloads import Workload, read_workloads
 from tilesched.schedules import gemm
 
@@ -18,6 +22,12 @@ def scaled(columns=64):
 
 def rule(s):
     s.bind(s.split(s.axes("Y")[0], s.choose("tile", [4, 8]))[0])
+
+def misspelt(s):
+    s.splat()
+
+def refusing(s):
+    s.axes("Z")
 """
 
 
@@ -60,6 +70,48 @@ def test_a_users_operator_and_rule(run, tmp_path):
     assert "[bold]X[/x]: float32[512, 32]" in printed and "tile: " in printed
 
 
+def test_another_kind_of_file_is_no_empty_log(run, tmp_path):
+    (tmp_path / "ops.py").write_text(USERS_FILE)
+    for command in ("log best", f"emit {GEMM} --log"):
+        assert "something other than a tuning log" in run(f"{command} ops.py", 1)
+
+
+def test_sizes_add_up():
+    assert parse_sizes(["m=16, 32,", "scale=0.5", "m=64"]) == {"m": [16, 32, 64], "scale": [0.5]}
+
+
+def test_short_help(run):
+    assert run("tune -h") == run("tune --help")
+
+
+def test_a_users_function_may_print_and_import_its_neighbours(tmp_path):
+    (tmp_path / "neighbour.py").write_text(USERS_FILE)
+    (tmp_path / "ops.py").write_text(
+        "def f():\n    from neighbour import scaled\n    print('hello')\n    return scaled()"
+    )
+    done = in_ascii_process("emit", f"{tmp_path / 'ops.py'}:f", "--target", "h100")
+    assert ".entry" in done.stdout and "hello" not in done.stdout and "hello" in done.stderr
+
+
+def test_any_name_is_shown_in_any_locale(tmp_path):
+    operator = ts.Operator.from_json(gemm(8, 8, 8).to_json() | {"name": "größe" + "x" * 90})
+    append(log := tmp_path / "log.jsonl", [Record(operator, "sm_90a", [], "ok")])
+    assert in_ascii_process("log", "best", str(log)).stdout.count("x") >= 90
+
+
+def in_ascii_process(*words):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-m", "tilesched", *words]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize("log", [False, "", ["a.jsonl"]])
+@pytest.mark.parametrize("entry", [ts.tune, ts.compile])
+def test_a_log_that_is_no_path_is_refused(entry, log):
+    with pytest.raises(ts.LogError, match="must be the path of a file"):
+        entry(gemm(8, 8, 8), "sm_90a", log=log)
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -72,9 +124,24 @@ def test_a_users_operator_and_rule(run, tmp_path):
         ("emit gemm --m 8 --n 8 --k 8 --target sm_75", "'sm_75' is not supported"),
         ("emit nowhere.py:f", "names no Python file"),
         ("log best nowhere.jsonl", "cannot be read"),
+        ("log best ~nowhere.jsonl", "cannot be read"),
+        ("log best empty.jsonl", "no record of a working schedule"),
+        ("tune --m 8 --n 8 --k 8 gemm", "Name the operator before --m"),
+        ("tune ops.py:scaled --size 16", "--size takes one name"),
+        ("tune ops.py:scaled --size rows=16,columns=8", "--size takes one name"),
+        ("tune ops.py:scaled --columns wide", "ops.py, line 5: TypeError"),
+        ("tune ops.py:scaled --width 8", "Its options are: columns"),
+        ("emit ops.py:scaled --target h100 --rule ops.py:misspelt", "ops.py, line 12: AttributeError"),
+        ("emit ops.py:scaled --target h100 --rule ops.py:refusing", "The first refusal"),
+        ("tune syntax.py:f", "(syntax.py, line 1)"),
+        ("tune imports.py:f", "imports.py, line 1: ModuleNotFoundError"),
+        ("tune exits.py:f", "exits.py, line 1: SystemExit"),
     ],
 )
-def test_mistakes_get_one_line(run, command, message):
+def test_mistakes_get_one_line(run, tmp_path, command, message):
+    files = {"ops.py": USERS_FILE, "syntax.py": "def f(:", "imports.py": "import a.b", "exits.py": "raise SystemExit"}
+    for name, text in (files | {"empty.jsonl": ""}).items():
+        (tmp_path / name).write_text(text)
     printed = run(command, 1)
     assert message in printed and printed.count("\n") == 1
 
@@ -83,6 +150,7 @@ def test_mistakes_get_one_line(run, command, message):
     "data",
     [
         b"suite,name,operator,parameters\ndense,a,gemm,m=8 n=8 k=16 layout=nn\n",
+        b'suite,name,operator,parameters\n# 5,"wide\ndense,a,gemm,"m=8 n=8\nk=16 layout=nn"\n',
         "My shapes\r\n\r\nSuite;Name;Operator;Parameters\r\n;;;\r\ndense; a ;gemm;m = 8 n=8 k=16 layout=nn".encode(
             "utf-16"
         ),
@@ -93,7 +161,8 @@ def test_workload_lists(tmp_path, data):
     assert read_workloads(path) == [Workload("dense", "a", "gemm", {"m": 8, "n": 8, "k": 16, "layout": "nn"})]
 
 
-def test_a_workload_row_with_a_stray_separator_is_refused(tmp_path):
-    (path := tmp_path / "list.csv").write_text("operator,parameters\ngemm,m=4,096 n=8 k=8\n")
+@pytest.mark.parametrize("row", ["gemm,m=4,096 n=8 k=8", 'gemm,"m=8 n=8 k=8\ngemm,batch=2'])
+def test_a_workload_row_with_a_stray_separator_or_quote_is_refused(tmp_path, row):
+    (path := tmp_path / "list.csv").write_text(f"operator,parameters\n{row}\n")
     with pytest.raises(ts.LogError, match="line 2"):
         read_workloads(path)
