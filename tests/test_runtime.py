@@ -5,7 +5,7 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
-from tvm import te
+from tvm import te, topi
 
 import tilesched as ts
 from tilesched.runtime import dlpack, driver
@@ -231,7 +231,7 @@ def test_tensors_beyond_two_to_the_31_are_right_at_their_far_end(torch):
     assert torch.equal(c[-4096:], a[-4096:]) and torch.equal(c[:4096], a[:4096])
     for shape, view in (((m, 1024), a), ((te.var("n", "int64"),), a.view(-1))):
         X = te.placeholder(shape, "float16", "X")
-        by_rule(ts.Operator([X], [te.compute(shape, lambda *i, X=X: X[i] + X[i])]))(view, out=c.view(view.shape))
+        by_rule(ts.Operator([X], [topi.add(X, X)]))(view, out=c.view(view.shape))
         assert torch.equal(c[-4096:], 2 * a[-4096:])
         c.zero_()
 

@@ -29,8 +29,6 @@ _NODES = {
     "bitxor": tirx.BitwiseXor,
     "shl": tirx.LShift,
     "shr": tirx.RShift,
-    "floordiv": tirx.FloorDiv,
-    "mod": tirx.FloorMod,
 }
 _IN_C = {name: name for name in FUNCTIONS} | {"abs": "fabs", "round": "rint"}
 _BIT_CASTS = {
@@ -75,6 +73,14 @@ def _reinterpreted(node: Any, source: str, dtype: str) -> Any:
         bits, _, function = _BIT_CASTS[dtype]
         return T.call_pure_extern(dtype, function, converted(node, bits))
     return converted(node, dtype)
+
+
+def _floored(a: Any, b: Any) -> tuple[Any, Any]:
+    """Quotient and remainder. TVM's own FloorDiv takes an integer that was loaded as bits to be positive."""
+    zero, quotient, remainder = constant(0, str(a.ty)), tirx.Div(a, b), tirx.Mod(a, b)
+    overshot = tirx.And(tirx.NE(remainder, zero), tirx.LT(tirx.BitwiseXor(remainder, b), zero))
+    correction = tirx.Cast(str(a.ty), overshot)
+    return tirx.Sub(quotient, correction), tirx.Add(remainder, tirx.Mul(correction, b))
 
 
 class Translator:
@@ -145,5 +151,7 @@ class Translator:
             case "floordiv" | "mod" as op, (a, b) if (divisor := as_int(b) or 0) > 0 and divisor.bit_count() == 1:
                 amount = constant(divisor.bit_length() - 1 if op == "floordiv" else divisor - 1, width(a, b))
                 return (tirx.RShift if op == "floordiv" else tirx.BitwiseAnd)(self.value(a, width(a, b)), amount)
+            case "floordiv" | "mod" as op, (a, b):
+                return _floored(*(self.value(x, width(e, a, b)) for x in (a, b)))[op == "mod"]
         dtype = width(e, *e.args) if e.args[0].dtype == INDEX else None
         return _NODES[e.op](*(self.value(arg, dtype) for arg in e.args))

@@ -59,6 +59,8 @@ class Arrive(Signal):
     bytes: int = 0
     """If not 0, one thread arrives, and the stage is full once asynchronous copies have brought this much."""
     when: Expr = TRUE
+    lanes: int = 1
+    """All lanes of a warp arrive if each has touched the stage by itself; else one does."""
 
     def changed(self, change: Change) -> Self:
         return replace(self, when=change(self.when))
@@ -101,6 +103,7 @@ class Release(Signal):
     """How far the stage is behind the read cursor; 0 if its reads are synchronous."""
     gathers: bool
     """The lanes of a warp read separately, so they must meet first."""
+    lanes: int
     when: Expr = TRUE
 
     def changed(self, change: Change) -> Self:

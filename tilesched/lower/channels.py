@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import TRUE, ZERO, as_int, divides
-from tilesched.ir.layout import ATOM_ROWS, LANE
+from tilesched.ir.layout import ATOM_ROWS, LANE, WARP_SIZE
 from tilesched.ir.program import Alloc, Body, Nest, Statement, descend, transform_bodies
 from tilesched.ir.rewrite import substitute
 from tilesched.ir.sync import Advance, Arrive, Channel, Complete, Fence, Release, Scope, Sync, Wait
@@ -119,20 +119,24 @@ class _Marks:
     def between_roles(self, life: _Lifetime) -> Channel:
         writer, role = life.writer, life.writer.role
         clustered = any(task.multicast for task in writer.tasks)
-        readers = sum(self.arrivals(use.role) for use in life.readers) * (
-            math.prod(self.unit.cluster.values()) if clustered else 1
-        )
-        channel = Channel(life.buffers, life.stages, 1 if life.is_transfer else self.arrivals(role), readers, clustered)
+        lanes = {
+            use.role: WARP_SIZE if not clustered and any(instruction_of(t).issuer == "each" for t in use.tasks) else 1
+            for use in life.readers
+        }
+        blocks = math.prod(self.unit.cluster.values()) if clustered else 1
+        readers = sum(self.arrivals(reader) * count for reader, count in lanes.items()) * blocks
+        writers = 1 if life.is_transfer else self.arrivals(role) * WARP_SIZE
+        channel = Channel(life.buffers, life.stages, writers, readers, clustered)
         self.before[writer.first].append(Wait(role, channel, "empty", alone=life.is_transfer))
         if life.is_transfer:
             self.before[writer.first].append(Arrive(role, channel, "full", self.transferred(life)))
         else:
-            self.after[writer.last] += [*self.publication(life, "warp"), Arrive(role, channel, "full")]
+            self.after[writer.last] += [*self.publication(life, "warp"), Arrive(role, channel, "full", lanes=WARP_SIZE)]
         self.after[writer.last].append(Advance(role, channel, "write"))
         for use in life.readers:
             entries = [instruction_of(task) for task in use.tasks]
             gathers = any(entry.issuer != "warpgroup" for entry in entries) and not self.unit.runs_alone(use.role)
-            release = Release(use.role, channel, int(any(entry.queue for entry in entries)), gathers)
+            release = Release(use.role, channel, int(any(entry.queue for entry in entries)), gathers, lanes[use.role])
             self.before[use.first].append(Wait(use.role, channel, "full"))
             self.after[use.last] += [Advance(use.role, channel, "read"), release]
         return channel

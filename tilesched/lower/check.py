@@ -182,7 +182,7 @@ class _Warp:
         channel, machine = node.channel, self.machine
         if node.side == "full":
             barrier = self.mbarrier(self.rank, channel, "full", self.cursors[channel, "write"])
-            barrier.signal(self.known, 1 if node.bytes else self.weight, -node.bytes)
+            barrier.signal(self.known, 1 if node.bytes else self.weight * node.lanes, -node.bytes)
             return
         blocks = machine.blocks - 1 if channel.clustered and self.rank else 1
         for rank in machine.ranks if channel.clustered else [self.rank]:
@@ -190,7 +190,7 @@ class _Warp:
                 machine.remote[rank] |= (bit := machine.bit())
                 self.known |= bit
             self.mbarrier(rank, channel, "empty", self.cursors[channel, "release"]).signal(
-                self.known, self.weight * blocks
+                self.known, self.weight * node.lanes * blocks
             )
         self.cursors[channel, "release"] += 1
 

@@ -63,9 +63,13 @@ class _Analysis:
                 return self.task(node, pending)
             case Complete(_, channel, age):
                 return self.drain(pending, lambda use: use.buffer in channel.buffers and use.age >= age)
-            case Release(role, channel, age, gathers, when):
+            case Release(role, channel, age, gathers, lanes, when):
                 drains = self.statement(Complete(role, channel, age), pending)
-                return [*drains, *[Sync(role, "warp")] * gathers, Arrive(role, channel, "empty", when=when)]
+                return [
+                    *drains,
+                    *[Sync(role, "warp")] * gathers,
+                    Arrive(role, channel, "empty", when=when, lanes=lanes),
+                ]
             case Advance(_, channel, "read"):
                 moved = {use: pending.pop(use) for use in list(pending) if use.buffer in channel.buffers}
                 for use, later in moved.items():

@@ -102,11 +102,10 @@ class Signals:
                         u32(expected),
                     )
             case Arrive(_, channel, "full"):
-                with site.one_thread(of_each_warp=True):
-                    code.ptx("mbarrier.arrive.shared.b64", u32(self.barrier(channel, "full", "write")))
+                code.ptx("mbarrier.arrive.shared.b64", u32(self.barrier(channel, "full", "write")))
             case Arrive(_, channel, when=when):
                 with code.when(Scalars(site).value(when)):
-                    self.release(channel)
+                    self.release(channel, node.lanes)
             case Advance(_, channel, cursor):
                 self.advance(channel, cursor)
             case Drain(_, queue, pending, registers):
@@ -130,11 +129,11 @@ class Signals:
                 "mbarrier.try_wait.parity.shared::cta.b64", done, u32(address), self.cursors[node.channel, cursor][1]
             )
 
-    def release(self, channel: Channel) -> None:
+    def release(self, channel: Channel, lanes: int) -> None:
         code, address = self.code, u32(self.barrier(channel, "empty", "release"))
         blocks = math.prod(self.site.cluster.values())
         if not channel.clustered:
-            with code.when(equal(ZERO if self.site.alone else LANE, 0)):
+            with code.when(less(ZERO if self.site.alone else LANE, lanes)):
                 code.ptx("mbarrier.arrive.shared.b64", address)
         for rank in () if not channel.clustered else map(const, range(blocks)) if self.site.alone else [LANE]:
             with code.when(less(rank, blocks)):
