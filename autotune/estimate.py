@@ -8,6 +8,7 @@ from tilesched.autotune.features import Profile
 _LAUNCH_SECONDS, _CLUSTER_SECONDS = 1.0e-6, 0.4e-6
 _LOAD_LATENCY = 900  # cycles from asking for a tile to having it in shared memory
 _STEP_CYCLES = 24  # the barriers and fences around each tensor-core operation
+_EXCHANGE_CYCLES = 100  # from the tensor cores to arithmetic and back
 _TILE_CYCLES = 300
 _SHARED_BYTES_A_CYCLE, _FETCHED_BYTES_A_CYCLE, _STORED_BYTES_A_CYCLE = 128, 56, 40
 _LANES, _ACCESSES_A_CYCLE = 128, 16
@@ -26,10 +27,12 @@ def tile_cycles(p: Profile, device: Device) -> float:
     shared = p.operand_bytes / _SHARED_BYTES_A_CYCLE
     transfer = p.loaded_bytes / _FETCHED_BYTES_A_CYCLE * narrow
     # A stage must be refilled while the others are read, less the one that the tensor cores still hold.
-    fetch = max(transfer, (transfer + p.steps * _LOAD_LATENCY) / max(p.stages - 1.25, 0.5))
-    looped = p.looped_operations / _LANES
+    fetch = max(transfer, (transfer + p.steps * _LOAD_LATENCY) / max(p.stages * p.products - 1.25, 0.5))
+    looped = p.looped_operations / _LANES + p.steps * _EXCHANGE_CYCLES * bool(p.looped_operations)
     parts = [tensor, shared, fetch, looped]
     main = max(parts) + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts)) + fetch * (not p.overlaps)
+    if p.multiply_adds:  # arithmetic between products is hidden by delays, by turns, and by more warpgroups
+        main += min(looped, tensor) * 0.5 ** (p.delayed + p.in_turns + p.warpgroups)
     tail = (p.scalar_operations - p.looped_operations) / _LANES + p.thread_accesses / _ACCESSES_A_CYCLE
     tail += p.stored_bytes / _STORED_BYTES_A_CYCLE / (1 + 0.25 * (p.store_stages > 1)) + 40 * p.stores
     return main + tail + _TILE_CYCLES + _LOAD_LATENCY * (not p.persistent)
@@ -39,7 +42,7 @@ def estimate(p: Profile, device: Device) -> float:
     """Seconds."""
     waves = math.ceil(p.tiles / resident_blocks(p, device))
     parts = [
-        waves * tile_cycles(p, device) / device.clock,
+        waves * p.imbalance * tile_cycles(p, device) / device.clock,
         p.tiles * (p.fetched_bytes + p.stored_bytes) / device.cache_bandwidth,
         p.memory_bytes / device.memory_bandwidth,
     ]

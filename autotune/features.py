@@ -3,18 +3,24 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.target import WARPGROUP
 from tilesched.ir.contraction import contraction
-from tilesched.ir.dtypes import size_of
+from tilesched.ir.dtypes import is_float, size_of
 from tilesched.ir.evaluate import FUNCTIONS, evaluate
-from tilesched.ir.expr import Call, Expr, Var
+from tilesched.ir.expr import Call, Expr, Var, counter
 from tilesched.ir.program import For, Operation, Path, Program, operations
 from tilesched.ir.rewrite import loads, walk
+from tilesched.lower.grid import position
 from tilesched.schedule.schedule import Schedule
 
 _UNKNOWN_EXTENT = 1024  # for one that is read from a tensor
+_MOST_DEALT = 1 << 16
+_STEPS_A_TILE = 1  # what starting and finishing a tile costs, in steps of its loop
 
 
 @dataclass
@@ -32,6 +38,7 @@ class Profile:
     swizzle: float = 128
     steps: float = 1
     """Tensor-core operations, one after another."""
+    products: float = 0
     rows: float = 0
     columns: float = 0
     depth: float = 0
@@ -54,12 +61,23 @@ class Profile:
     """Elements of global memory that threads load or store by themselves."""
     overlaps: float = 0
     """Loads have a role of their own."""
+    delayed: float = 0
+    in_turns: float = 0
+    imbalance: float = 1
+    """The work of the busiest multiprocessor, over what it would be with tiles of equal length."""
 
 
 def profiles(schedule: Schedule, sizes: Mapping[str, int]) -> list[Profile]:
     program = schedule.program
     values = {var: sizes.get(var.name, 1) for var in program.signature.variables}
     return [_Counter(schedule, values, list(operations([node]))).profile for node in program.body]
+
+
+def _cost(e: Expr) -> int:
+    """Index arithmetic and masks are mostly hoisted or skipped."""
+    if not isinstance(e, Call) or not is_float(e.dtype) or e.op == "select":
+        return 0
+    return 4 if e.op in FUNCTIONS else 1
 
 
 class _Counter:
@@ -78,6 +96,10 @@ class _Counter:
         self.roles = {role.name: role.warps for role in self.program.roles}
         p.warps = sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
         self.pipelined = {path[-1].var for op, path in ops if path and instruction_of(op).issuer == "warpgroup"}
+        for loop in {loop.var: loop for _, path in ops for loop in path if loop not in self.grid}.values():
+            if not loop.stop.variables.isdisjoint(x.var for x in self.grid) and not loads(loop.stop):
+                self.balance(loop)
+        p.delayed, p.in_turns = any(op.delayed_after for op, _ in ops), any(op.in_turns for op, _ in ops)
         p.steps = 0
         for op, path in ops:
             self.count(op, path)
@@ -87,6 +109,19 @@ class _Counter:
         if loads(e) or not e.variables <= self.values.keys():
             return min(e.high, _UNKNOWN_EXTENT) if e.low < 0 or e.high > 2**30 else e.high
         return int(evaluate(e, self.values))
+
+    def balance(self, loop: For) -> None:
+        """Deal out tiles whose `loop` differs in length, in the order in which blocks take them."""
+        tiles, blocks = min(int(self.profile.tiles), _MOST_DEALT), self.device.multiprocessors
+        if self.profile.cluster > 1 or not tiles:
+            return
+        values: dict[Var, Any] = {**self.values, (tile := counter("tile", "grid", tiles)): np.arange(tiles)}
+        for let in position(self.grid, tile):
+            values[let.var] = evaluate(let.value, values)
+        work = np.broadcast_to(evaluate(loop.stop, values), tiles) + _STEPS_A_TILE
+        self.trips[loop.var] = float(work.mean()) - _STEPS_A_TILE
+        busiest = np.bincount(np.arange(tiles) % blocks, work).max()
+        self.profile.imbalance = float(busiest / (math.ceil(tiles / blocks) * work.mean()))
 
     def count(self, op: Operation, path: Path) -> None:
         p, entry, result = self.profile, instruction_of(op), self.program.by_name[op.name]
@@ -101,9 +136,9 @@ class _Counter:
             p.rows, p.columns, p.depth, p.warpgroups = m, n, k, self.roles.get(op.role or "", WARPGROUP) / WARPGROUP
             a_rows = m * (self.program.by_name[product.a.buffer].memory == "shared")
             p.operand_bytes += (a_rows + n * m / 64) * k * size_of(product.b.dtype) * repeats
-            p.multiply_adds, p.steps = p.multiply_adds + points, p.steps + repeats
+            p.multiply_adds, p.steps, p.products = p.multiply_adds + points, p.steps + repeats, p.products + 1
         elif entry.issuer == "each":
-            work = points * sum(4 if n.op in FUNCTIONS else 1 for n in walk(op.value) if isinstance(n, Call))
+            work = points * (sum(map(_cost, walk(op.value))) + bool(op.combiner))
             p.scalar_operations += work
             p.looped_operations += work * any(loop.var in self.pipelined for loop in path)
         if result.memory == "global":
@@ -118,7 +153,7 @@ class _Counter:
             p.loaded_bytes += amount
             p.fetched_bytes += amount / (peers if entry.multicasts else 1)
             p.memory_bytes += self.traffic(load.buffer, amount, starts)
-            p.thread_accesses += points * (entry.issuer == "each")
+            p.thread_accesses += min(points, 4 * amount) * (entry.issuer == "each")
             if entry.completion == "barrier":
                 p.stages, p.swizzle = result.stages, min(p.swizzle, 128 if result.swizzle is None else result.swizzle)
                 p.overlaps = all(reader.role != op.role for reader in self.program.readers(op.name))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilesched.errors import ArgumentError
-from tilesched.ir.dtypes import is_float, numpy_type
+from tilesched.ir.dtypes import is_float, is_integer, numpy_type, size_of
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import loads
@@ -25,10 +24,16 @@ _POOL = 1_000_003  # a prime, so that no two rows of a large tensor start at the
 
 def size_points(signature: Signature, sizes: Sizes | None, default: int | None = None) -> list[dict[str, Any]]:
     """Every combination of `sizes`, smallest first, with a value for each variable."""
-    given = {name: [v] if isinstance(v, numbers.Number | str) else sorted(v) for name, v in (sizes or {}).items()}
+    if not isinstance(sizes, Mapping | None):
+        raise ArgumentError(f"sizes must map names to values, as in {{'m': [16, 4096]}}; got {sizes!r}.")
+    given = {name: [*v] if isinstance(v, list | tuple | range) else [v] for name, v in (sizes or {}).items()}
+    for name, values in given.items():
+        given[name] = sorted(value for v in values for value in signature.named({name: v}).values())
     missing = [v.name for v in signature.variables if v.kind == "size" and not given.get(v.name)]
     if missing and default is None:
-        raise ArgumentError(f"Give typical values for {listing(missing)}, as in sizes={{{missing[0]!r}: [16, 4096]}}.")
+        raise ArgumentError(
+            f"Give typical values for {listing(missing)}, as in sizes={{{missing[0]!r}: [16, 4096]}} or --size."
+        )
     for v in signature.variables:
         given[v.name] = given.get(v.name) or [default if v.kind == "size" else 0.5 if is_float(v.dtype) else 1]
     points = (signature.named(dict(zip(given, point, strict=True))) for point in itertools.product(*given.values()))
@@ -37,6 +42,8 @@ def size_points(signature: Signature, sizes: Sizes | None, default: int | None =
 
 def random_inputs(program: Program, values: Values, coarse: bool, seed: int = 0) -> list[NDArray[Any]]:
     """Normal floats, and small integers that are in range where they are used as indices.
+
+    Wide integers are offsets and labels more often than data, so they ascend along their rows.
 
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a tail that jumps, such
     as a comparison, then falls the same way in every schedule. They draw less power, so never time them.
@@ -51,7 +58,8 @@ def random_inputs(program: Program, values: Values, coarse: bool, seed: int = 0)
             pool = np.round(pool * 8) / 8 if coarse else pool
         else:
             pool = rng.integers(0, _integer_bound(program, tensor.name, values), count)
-        arrays.append(np.resize(pool.astype(numpy_type(tensor.dtype)), shape))
+        array = np.resize(pool.astype(numpy_type(tensor.dtype)), shape)
+        arrays.append(np.sort(array) if is_integer(tensor.dtype) and size_of(tensor.dtype) >= 4 and shape else array)
     return arrays
 
 

@@ -18,11 +18,11 @@ def extents(**given: Extent) -> list[Any]:
     for name, value in given.items():
         if isinstance(value, str) and value.isidentifier():
             value = variables.setdefault(value, te.var(value))
-        elif isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0:
+        elif isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**48:
             value = int(value)
         elif not hasattr(value, "ty"):
             raise ArgumentError(
-                f"{name} must be a whole number that is not negative, or a name for a symbolic extent; got {value!r}."
+                f"{name} must be a whole number from 0 to 2^48, or a name for a symbolic extent; got {value!r}."
             )
         result.append(value)
     return result

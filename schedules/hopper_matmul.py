@@ -5,25 +5,21 @@ apply the tail there, and hand the result to TMA a few columns at a time. Blocks
 loader fills the ring for the next tile during the tail of this one.
 """
 
-from tilesched.arch.instruction import Unfit
-from tilesched.arch.sm90.tma import check_addressable
-from tilesched.ir.dtypes import size_of
-from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.structure import Matmul
+from tilesched.schedules.hopper import BARRIER_ROOM, stage_result
+from tilesched.schedules.structure import Matmul, extent
 
 LOADER_REGISTERS = {1: None, 2: 40, 3: 32}
 MATH_REGISTERS = {1: None, 2: 232, 3: 160}
 """By the number of math warpgroups. With one, all threads have the most registers anyway."""
 LARGEST_ACCUMULATOR = {1: 208, 2: 200, 3: 128}
 WIDEST_INSTRUCTION = {1: 256, 2: 256, 3: 192}
-BARRIER_ROOM = 256
 MOST_STAGES = 12
 
 
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     product, tail = matmul.product, matmul.tail
-    m, n, k = (_extent(s, axis) for axis in (matmul.m, matmul.n, matmul.k))
+    m, n, k = (extent(s, axis) for axis in (matmul.m, matmul.n, matmul.k))
 
     # The tile. Each warpgroup takes 64 rows at a time, and all the columns that its registers can hold.
     shapes = [(128, 2), (64, 1), (128, 1), (192, 3), (256, 2), (384, 3), (192, 1), (384, 2)]
@@ -67,32 +63,8 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     s.tensorize(loads, "tma")
     s.tensorize(product, "wgmma")
 
-    staged = _store(s, matmul, columns)
+    staged = stage_result(s, matmul, columns, s.target.shared_bytes)
     room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes(staged)
     s.pipeline(loads, max(min(room // s.shared_bytes(loads), MOST_STAGES), 2))
     s.specialize(loads, "loader", 4, LOADER_REGISTERS[warpgroups])
     s.specialize([product, *staged, tail], "math", 4 * warpgroups, MATH_REGISTERS[warpgroups])
-
-
-def _store(s: Schedule, matmul: Matmul, columns: int) -> list[Stage]:
-    """Pass the result through shared memory to TMA where it can take it; else each thread stores its own."""
-    result = matmul.tail.buffer(s.program)
-    try:
-        check_addressable(result)
-    except Unfit:
-        return []
-    widths = [c for c in (64, 32, 128, 16, columns) if columns % c == 0 and c * size_of(result.dtype) % 16 == 0]
-    if matmul.n != s.axes(matmul.tail)[-1] or not widths:
-        return []
-    options = [(c, stages) for c in dict.fromkeys(widths) for stages in (2, 1, 3) if c * stages <= columns]
-    width, stages = s.choose("store columns and stages", options)
-    s.split(matmul.n, width)
-    staged = s.cache_write(matmul.tail, "shared")
-    s.tensorize(matmul.tail, "tma")
-    s.pipeline(staged, stages)
-    return [staged]
-
-
-def _extent(s: Schedule, axis: Axis) -> int:
-    """At most; a symbolic extent is as large as can be."""
-    return axis.stage.operation(s.program).axes[axis.position].size.high

@@ -1,6 +1,7 @@
 """Recognise matrix products and their elementwise tails, by structure and never by name."""
 
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tilesched.arch.catalogue import obstacle
@@ -42,7 +43,7 @@ def expose_products(s: Schedule) -> list[str]:
     found = []
     for name in list(s.program.operations):
         op = s.program.operations.get(name)  # it may have been inlined since
-        if op and not s.program.paths[name] and is_matrix_product(op) and (product := _expose(s, name)):
+        if op and not s.program.paths[name] and is_matrix_product(op) and (product := expose(s, name)):
             found.append(product)
     return found
 
@@ -56,14 +57,17 @@ def _computed_operands(s: Schedule, name: str) -> list[Operation]:
     ]
 
 
-def _expose(s: Schedule, name: str) -> str | None:
+def expose(s: Schedule, name: str) -> str | None:
     """Looks through casts, transposes and scales. Other computed operands stay stages, in 16 bits."""
     trial = s.copy()
     while simpler := next(
         filter(None, (_looked_through(trial, name, op.name) for op in _computed_operands(trial, name))), None
     ):
         trial = simpler
-    name = _hoisted(trial, name)
+    name = hoisted(trial, name)
+    if not contraction(trial.program.operations[name]):
+        with suppress(ScheduleError):
+            trial.extract_operand(name)
     if product := contraction(trial.program.operations[name]):
         computed = [op.name for op in _computed_operands(trial, name)]
         for operand, partner in ((product.a, product.b), (product.b, product.a)):
@@ -71,11 +75,11 @@ def _expose(s: Schedule, name: str) -> str | None:
                 trial.round_to(operand.buffer, partner.dtype)
     if obstacle(trial.program.operations[name], trial.program, s.target):
         return None
-    s.replay(trial.trace.to_json()[len(s.trace.steps) :])
+    s.restore(trial)
     return name
 
 
-def _hoisted(s: Schedule, name: str) -> str:
+def hoisted(s: Schedule, name: str) -> str:
     try:
         return s.hoist_factors(name).name
     except ScheduleError:  # there are none
@@ -92,7 +96,7 @@ def _looked_through(s: Schedule, name: str, operand: str) -> Schedule | None:
 
 def _distance(s: Schedule, name: str) -> int:
     """How far a product is from the tensor cores, once its constant factors are hoisted."""
-    name = _hoisted(s := s.copy(), name)
+    name = hoisted(s := s.copy(), name)
     op = s.program.operations[name]
     if (product := contraction(op)) is None:
         return _UNFIT
@@ -102,13 +106,13 @@ def _distance(s: Schedule, name: str) -> int:
     return _NEARLY if all(is_narrow(x.dtype) or x.buffer in computed for x in (product.a, product.b)) else _UNFIT
 
 
-def find_matmul(s: Schedule, name: str) -> Matmul:
+def find_matmul(s: Schedule, name: str, on_chip: Container[str] = ()) -> Matmul:
     """A product whose result no single elementwise stage takes, element for element, gets a copy as its tail."""
     if not _has_tail(s, name):
         name = s.cache_write(name, "register").name
     op, (tail,) = s.program.operations[name], s.program.readers(name)
     (access,) = (load for load in tail.reads if load.buffer == name)
-    m, n, k = (op.axes.index(axis) for axis in matrix_axes(op, s.program))
+    m, n, k = (op.axes.index(axis) for axis in matrix_axes(op, s.program, on_chip))
     by_variable = {axis.var: handle for axis, handle in zip(tail.axes, s.axes(tail.name), strict=True)}
     tail_m, tail_n = (by_variable[next(iter(access.indices[d].variables))] for d in (m, n))
     product = contraction(op)
@@ -128,3 +132,8 @@ def _has_tail(s: Schedule, name: str) -> bool:
         and len(indices) == len(readers[0].axes)
         and set(indices) == {axis.var for axis in readers[0].axes}
     )
+
+
+def extent(s: Schedule, axis: Axis) -> int:
+    """At most; a symbolic extent is as large as can be."""
+    return axis.stage.operation(s.program).axes[axis.position].size.high

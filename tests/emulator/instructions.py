@@ -63,6 +63,11 @@ def _power_of_two(operands):
     return computing(operands, lambda x: np.exp2(x) * np.logical_not(x < -126))
 
 
+@instruction(r"rcp\.approx\.ftz\.f32")
+def _reciprocal(operands):
+    return computing(operands, lambda x: 1 / x)
+
+
 @instruction(r"shfl_sync\.(idx|bfly)\.b32")
 def _shuffle(operands, mode):
     assert [x.value for x in operands[3:]] == [31, 0xFFFFFFFF]

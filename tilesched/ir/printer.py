@@ -63,7 +63,8 @@ def _operation(op: Operation) -> str:
         )
         value = f"{_REDUCTIONS.get(op.combiner, op.combiner)}({value}{previous})"
     windows = ", ".join(_window(axis, isinstance(op, Task)) for axis in op.axes)
-    notes = [note for note in (op.instruction, op.role) if note]
+    late = op.delayed_after and f"delayed after {op.delayed_after}"
+    notes = [note for note in (op.instruction, op.role, late, "in turns" * op.in_turns) if note]
     return f"{kind_of(op)} {target} = {value}" + f" for {windows}" * bool(windows) + _comment(notes)
 
 

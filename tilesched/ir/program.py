@@ -74,6 +74,11 @@ class Operation(Statement):
     """Whether a reduction starts from its identity, or else from what the buffer holds."""
     instruction: str | None = None
     role: str | None = None
+    repair: Expr | None = None
+    """Multiplies a running sum before each step of the loop in which this factor is computed."""
+    delayed_after: str | None = None
+    """Issue it in its loop's next iteration, after the operation named. This and `in_turns` change no result."""
+    in_turns: bool = False
 
     @property
     def spatial(self) -> tuple[Axis, ...]:
@@ -85,7 +90,8 @@ class Operation(Statement):
 
     @cached_property
     def reads(self) -> list[Load]:
-        return loads(self.value, *(e for axis in self.axes for e in (axis.start, axis.size, *axis.limits)))
+        bounds = (e for axis in self.axes for e in (axis.start, axis.size, *axis.limits))
+        return loads(self.value, *bounds, self.repair or ZERO)
 
     @cached_property
     def sources(self) -> tuple[str, ...]:
@@ -93,11 +99,13 @@ class Operation(Statement):
 
     def is_carried_by(self, loop: For) -> bool:
         """Whether the iterations of `loop` are steps of this operation's reduction."""
-        return any(loop.var in axis.start.variables for axis in self.reduced)
+        moved = [axis.reduced for axis in self.axes if loop.var in axis.start.variables]
+        return bool(moved) and all(moved)
 
     def changed(self, change: Change) -> Self:
         axes = tuple(axis.changed(change) for axis in self.axes)
-        return replace(self, axes=axes, value=change(self.value), fresh=change(self.fresh))
+        repair = self.repair and change(self.repair)
+        return replace(self, axes=axes, value=change(self.value), fresh=change(self.fresh), repair=repair)
 
 
 @dataclass(frozen=True)
@@ -191,6 +199,15 @@ class Program:
 
     def readers(self, name: str) -> list[Operation]:
         return [op for op in self.operations.values() if name in op.sources]
+
+    def is_running(self, name: str) -> bool:
+        """Whether a reduction is read inside its own loop, before it is complete."""
+        op, inside = self.operations.get(name), {x.var for r in self.readers(name) for x in self.paths[r.name]}
+        return op is not None and any(op.is_carried_by(loop) and loop.var in inside for loop in self.paths[name])
+
+    def is_padded(self, name: str) -> bool:
+        """Whether a stage holds values beyond its edge, on which its readers rely."""
+        return name in self.operations and not all(axis.limits for axis in self.operations[name].spatial)
 
     def is_output(self, name: str) -> bool:
         return any(tensor.name == name for tensor in self.signature.outputs)

@@ -63,3 +63,11 @@ def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
         return done[node]
 
     return visit(e)
+
+
+def replaced(e: Expr, changes: Mapping[Expr, Expr]) -> Expr:
+    """`e` with some subexpressions replaced, each as it stands in `e`."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(e):
+        done[node] = changes.get(node) or with_children(node, [done[child] for child in node.children])
+    return done[e]

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from tilesched.ir.expr import FALSE, cast
+from tilesched.ir.expr import FALSE, Expr, Load, cast
 from tilesched.ir.program import (
     Alloc,
     Body,
     For,
     Nest,
     Operation,
+    Path,
     Program,
     Statement,
     common_path,
@@ -18,6 +19,7 @@ from tilesched.ir.program import (
     transform_bodies,
 )
 from tilesched.ir.regions import written_exactly, written_window
+from tilesched.ir.rewrite import loads
 
 
 def allocation(program: Program, name: str) -> tuple[For | None, Alloc]:
@@ -31,8 +33,20 @@ def allocation(program: Program, name: str) -> tuple[For | None, Alloc]:
 
 
 def place(program: Program) -> Body:
-    """The program's body with an `Alloc` for each on-chip buffer, and a fill before each reduction loop."""
+    """The program's body with an `Alloc` for each on-chip buffer, and each reduction's fill and repair."""
     allocations = [allocation(program, b.name) for b in program.buffers if b.memory != "global"]
+
+    def repair(body: Body, owner: Nest | None) -> list[Statement]:
+        """Scale a running sum in the innermost loop around it that computes the factor."""
+        result: list[Statement] = []
+        for node in body:
+            for op, inner in operations([node]):
+                if op.repair and any(x.buffer == other.name for x in loads(op.repair) for other, _ in operations(body)):
+                    running = Load(op.name, tuple(axis.var for axis in op.spatial), program.by_name[op.name].dtype)
+                    result.append(_over_result(op, inner, running * op.repair))
+                    (node,) = transform((node,), lambda n, op=op: [replace(op, repair=None)] if n is op else None)  # type: ignore[misc]
+            result.append(node)
+        return result
 
     def allocate(body: Body, owner: Nest | None) -> list[Statement]:
         here = owner.var if isinstance(owner, For) else None
@@ -43,7 +57,7 @@ def place(program: Program) -> Body:
             result.append(node)
         return result
 
-    return transform_bodies(_start_reductions(program, program.body), allocate)
+    return transform_bodies(_start_reductions(program, transform_bodies(program.body, repair)), allocate)
 
 
 def _start_reductions(program: Program, body: Body) -> Body:
@@ -64,7 +78,11 @@ def _fill(program: Program, op: Operation, loop: For) -> Statement:
     assert op.combiner
     buffer, path = program.by_name[op.name], program.paths[op.name]
     inner = path[[outer.var for outer in path].index(loop.var) :]
-    value = cast(buffer.dtype, identity(op.combiner, buffer.dtype))
+    return _over_result(op, inner, cast(buffer.dtype, identity(op.combiner, buffer.dtype)))
+
+
+def _over_result(op: Operation, inner: Path, value: Expr) -> Statement:
+    """Set all that `op` writes in the loops `inner` to `value`."""
     loops, axes = written_exactly(op, inner)
     fill: Statement = Operation(op.name, axes, value, role=op.role)
     for outer in reversed(loops):

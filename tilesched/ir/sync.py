@@ -139,6 +139,16 @@ class Fence(Signal):
 
 
 @dataclass(frozen=True)
+class Turn(Signal):
+    """One token goes round a role's warpgroups. "open" gives it to the first, and "close" takes it back."""
+
+    action: Literal["open", "take", "pass", "close"]
+
+    def __str__(self) -> str:
+        return f"{self.action} the turn"
+
+
+@dataclass(frozen=True)
 class Sync(Signal):
     scope: Scope
 

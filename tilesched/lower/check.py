@@ -18,7 +18,7 @@ from tilesched.errors import ScheduleError
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import TRUE, Var
 from tilesched.ir.program import Alloc, Body, For, If, Let, descend
-from tilesched.ir.sync import Advance, Arrive, Channel, Drain, Fence, Sync, Wait
+from tilesched.ir.sync import Advance, Arrive, Channel, Drain, Fence, Sync, Turn, Wait
 from tilesched.ir.task import Task
 from tilesched.lower.unit import Unit
 
@@ -79,6 +79,7 @@ class _Machine:
         self.channels = {name: channel for channel in unit.channels for name in channel.buffers}
         self.barriers: dict[object, _Barrier] = {}
         self.accesses: dict[tuple[int, str, int], list[_Access]] = defaultdict(list)
+        self.turns: dict[tuple[int, str], int] = {}
         self.ranks = range(min(self.blocks, 2))
         self.made = [(self.bit(), self.bit()) for _ in self.ranks]  # each block's barriers: initialised, and fenced
         self.remote: list[int] = [0 for _ in self.ranks]  # the signals that each block has got from its peer
@@ -159,6 +160,8 @@ class _Warp:
                     self.drain(queue, pending)
                 case Fence(_, kind, registers):
                     self.fence(kind, registers)
+                case Turn():
+                    yield from self.turn(node)
                 case Sync():
                     yield from self.meet(node)
 
@@ -207,6 +210,16 @@ class _Warp:
         while len(barrier.phases) == phase:
             yield str(node)
         self.known |= barrier.phases[phase]
+
+    def turn(self, node: Turn) -> Iterator[str]:
+        """The role's two warps stand for its first warpgroup and its last."""
+        holders, role = self.machine.turns, (self.rank, self.role)
+        if node.action == "take" or (node.action == "close" and not self.number):
+            while holders.get(role) != self.number:
+                yield str(node)
+            del holders[role]
+        elif node.action == "pass" or (node.action == "open" and self.number):
+            holders[role] = 1 - self.number
 
     def fence(self, kind: str, registers: tuple[str, ...]) -> None:
         if kind == "init":

@@ -35,7 +35,7 @@ def map_to_grid(unit: Unit) -> Unit:
             f"build: the grid has {tiles.low:,} tiles, and the limit is {MOST_TILES:,}. Use larger tiles."
         )
     tile = Var("tile", "grid", INDEX, 0, max(min(tiles.high, MOST_TILES) - 1, 0))
-    body = (*_position(blocks, tile), *_multicast(body, cluster))
+    body = (*position(blocks, tile), *_multicast(body, cluster))
     persistent = any(loop.persistent for loop in blocks)
     body = (
         (For(body, tile, tiles, BLOCK // size, BLOCKS // size, "block"),)
@@ -47,7 +47,7 @@ def map_to_grid(unit: Unit) -> Unit:
     return replace(unit, body=(*ranks, *body), cluster=cluster, clusters=tiles, persistent=persistent)
 
 
-def _position(loops: list[For], tile: Expr) -> list[Let]:
+def position(loops: list[For], tile: Expr) -> list[Let]:
     """The loops' variables for one tile, the last loop counting fastest."""
     lets: list[Let] = []
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.signals import NAMED_BARRIERS
 from tilesched.arch.site import Storage
 from tilesched.arch.target import BLOCK_WARPS, WARPGROUP, Target
 from tilesched.errors import ScheduleError
@@ -45,6 +46,8 @@ def _unit(program: Program, target: Target, body: Body, name: str, is_part: bool
             f"build: the roles {listing([r.name for r in roles])} have {warps} warps; "
             f"a block has at most {BLOCK_WARPS}."
         )
+    if len(roles) + BLOCK_WARPS // WARPGROUP * any(op.in_turns for op in ops.values()) >= NAMED_BARRIERS:
+        raise ScheduleError(f"build: {len(roles)} roles need more than a block's {NAMED_BARRIERS} named barriers.")
     roles.sort(key=lambda role: role.warps % WARPGROUP != 0)  # a warpgroup starts at a multiple of four warps
     body = transform(body, lambda node: [replace(node, role=names[node.name])] if isinstance(node, Operation) else None)
     title = f"{name}_{list(ops)[-1]}" if is_part else name

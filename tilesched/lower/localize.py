@@ -1,6 +1,6 @@
 """Turn operations into tasks, which index on-chip buffers from the corner of their tile."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
@@ -34,7 +34,7 @@ def localize(unit: Unit) -> Unit:
             values[axis.var] = local.start + (ZERO if local.size is ONE else local.var)
             axes.append(local)
         target = Load(op.name, tuple(axis.var for axis in op.spatial), unit.storage.buffers[op.name].dtype)
-        task = Task(op.name, tuple(axes), op.value, op.combiner, op.fresh, op.instruction, op.role, target=target)
+        task = Task(**{f.name: getattr(op, f.name) for f in fields(op)} | {"axes": tuple(axes)}, target=target)
         task = task.changed(lambda e: rewrite_loads(substitute(e, values), from_origin))
         return [
             replace(task, target=from_origin(task.target) or task.target, zeroed=tuple(sorted(zeroed.get(op.name, ()))))
@@ -66,7 +66,8 @@ def _padding(unit: Unit) -> dict[str, set[int]]:
                 (x, d) for x in op.reads for d, index in enumerate(x.indices) if axis.var in index.variables
             ):
                 end = edge + load.indices[d] - axis.var
-                if not any(at_most(limit, end) for limit in ops[load.buffer].axes[d].limits):
+                limits = ops[load.buffer].axes[d].limits  # none, if partition_loop has shown it to be zero there
+                if limits and not any(at_most(limit, end) for limit in limits):
                     raise ScheduleError(
                         f"build: {op.name} sums {axis.var.name} only below {show(edge)}, but {load.buffer} is filled "
                         f"beyond that, and tensor cores cannot stop there. Compute {load.buffer} in the innermost loop "

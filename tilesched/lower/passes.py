@@ -7,6 +7,7 @@ from tilesched.ir.program import Program
 from tilesched.lower.allocate import allocate
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
+from tilesched.lower.delays import expand_delays
 from tilesched.lower.expand import Lowered, expand
 from tilesched.lower.fills import fold_fills
 from tilesched.lower.grid import map_to_grid
@@ -17,6 +18,7 @@ from tilesched.lower.prune import prune_tiles
 from tilesched.lower.releases import postpone_releases
 from tilesched.lower.roles import split_roles
 from tilesched.lower.selection import select_instructions
+from tilesched.lower.turns import insert_turns
 from tilesched.lower.unit import Unit
 from tilesched.lower.unroll import unroll_loops
 from tilesched.lower.waits import insert_waits
@@ -32,6 +34,8 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     derive_channels,
     allocate,
     split_roles,
+    expand_delays,
+    insert_turns,
     postpone_releases,
     insert_waits,
     check_synchronisation,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
-from tilesched.ir.expr import less
+from tilesched.ir.expr import ZERO, less
 from tilesched.ir.program import Body, For, Nest, Statement
 from tilesched.ir.sync import Release, Wait
 from tilesched.ir.task import Task
@@ -11,11 +11,12 @@ from tilesched.lower.unit import Unit, tasks_in
 
 
 def postpone_releases(unit: Unit) -> Unit:
-    queued = {x for task in unit.tasks if instruction_of(task).queue for x in (task.name, *task.sources)}
-    in_flight = queued & unit.storage.registers.keys()
+    queued = [task for task in unit.tasks if instruction_of(task).queue]
 
     def must_precede(release: Release, node: Statement) -> bool:
-        if isinstance(node, Task):  # which has to wait for the queue anyway
+        if isinstance(node, Task):  # which has to wait for the same instructions anyway
+            readers = (task for task in queued if not set(task.sources).isdisjoint(release.channel.buffers))
+            in_flight = {x for task in readers for x in (task.name, *task.sources) if x in unit.storage.registers}
             return not instruction_of(node).queue and not in_flight.isdisjoint((node.name, *node.sources))
         return isinstance(node, Nest) or (isinstance(node, Wait) and node.channel == release.channel)
 
@@ -39,7 +40,12 @@ def postpone_releases(unit: Unit) -> Unit:
             stop = next((n for n in range(at, len(statements)) if must_precede(release, statements[n])), None)
             if stop is not None:
                 statements.insert(stop - 1, statements.pop(at))
-            elif loop and release.channel.stages > 1 and sum(node == release for node in body) == 1:
+            elif (
+                loop
+                and loop.start is ZERO
+                and release.channel.stages > 1
+                and sum(node == release for node in body) == 1
+            ):
                 # Nothing else in this iteration waits, so hand the stage back after the next one's reads are issued.
                 del statements[at]
                 statements.append(replace(release, age=2, when=less(loop.start, loop.var)))

@@ -1,11 +1,14 @@
 """Primitives that rearrange arithmetic. Unlike the others, they may change how a result is rounded."""
 
+import math
 from dataclasses import replace
 from functools import reduce
 
+from tilesched.frontend.stages import whole_axis
+from tilesched.ir.contraction import unwidened
 from tilesched.ir.dtypes import canonical, is_float, is_narrow
-from tilesched.ir.expr import Call, Expr, Load, Var, cast, const
-from tilesched.ir.program import Operation, Program
+from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Var, cast, const, select
+from tilesched.ir.program import Buffer, Operation, Program
 from tilesched.ir.rewrite import rewrite_loads
 from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage
@@ -63,3 +66,76 @@ def round_to(program: Program, stage: Stage, dtype: str) -> tuple[Program, None]
     return program.with_buffer(replace(buffer, dtype=dtype)).replaced(
         op, replace(op, value=cast(dtype, op.value))
     ), None
+
+
+def _factors(e: Expr) -> list[Expr]:
+    return [part for side in e.args for part in _factors(side)] if isinstance(e, Call) and e.op == "mul" else [e]
+
+
+def extract_operand(program: Program, stage: Stage) -> tuple[Program, Stage]:
+    op = stage.operation(program)
+    if (
+        op.combiner != "add"
+        or program.paths[op.name]
+        or any(a.start is not ZERO or a.size.variables - set(program.signature.variables) for a in op.axes)
+    ):
+        raise Refusal(f"{op.name} must be a sum over whole axes, in no loop yet.")
+    factors, spatial = _factors(op.value), {axis.var for axis in op.spatial}
+    for n in reversed(range(len(factors))):
+        partner, rest = (
+            unwidened(factors[n]),
+            reduce(Expr.__mul__, factors[:n] + factors[n + 1 :], const(1, op.value.dtype)),
+        )
+        if isinstance(partner, Load) and is_narrow(partner.dtype) and partner.variables & spatial - rest.variables:
+            break
+    else:
+        raise Refusal(f"no factor of {op.name} is a plain element of a narrow float tensor.")
+    if isinstance(bare := unwidened(rest), Load) and (is_narrow(bare.dtype) or bare.buffer not in program.operations):
+        raise Refusal(f"the other factor of {op.name} is {bare.buffer} itself, which is not computed in float32.")
+    axes = tuple(whole_axis(a.var.name, ZERO, a.size) for a in op.axes if a.var in rest.variables)
+    buffer = Buffer(unique(f"{op.name}_operand", program.by_name), tuple(a.size for a in axes), partner.dtype)
+    operand = cast("float32", Load(buffer.name, tuple(axis.var for axis in axes), buffer.dtype))
+    stages = Operation(buffer.name, axes, cast(buffer.dtype, rest)), replace(op, value=operand * factors[n])
+    return program.with_buffer(buffer).replaced(op, *stages), Stage(buffer.name)
+
+
+def _scaled(e: Expr) -> tuple[float, Expr]:
+    """`e` as a positive constant times the rest. Minus infinity is any such multiple of itself."""
+    match e:
+        case Call("mul", (inner, Const(factor)) | (Const(factor), inner)) if 0 < factor < math.inf:
+            scale, rest = _scaled(inner)
+            return scale * factor, rest
+        case Call("div", (inner, Const(divisor))) if 0 < divisor < math.inf:
+            scale, rest = _scaled(inner)
+            return scale / divisor, rest
+        case Call("select", (test, inner, Const(masked) as other)) if masked == -math.inf:
+            scale, rest = _scaled(inner)
+            return scale, select(test, rest, other)
+        case Call("select", (test, Const(masked) as other, inner)) if masked == -math.inf:
+            scale, rest = _scaled(inner)
+            return scale, select(test, other, rest)
+    return 1, e
+
+
+def fold_scale(program: Program, stage: Stage) -> tuple[Program, None]:
+    op = stage.operation(program)
+    scale, rest = _scaled(op.value)
+    if scale == 1 or op.combiner or program.is_output(op.name) or rest.dtype != "float32":
+        raise Refusal(
+            f"{op.name} is no float32 intermediate of the form x * c, or that with a mask of -inf, for c > 0."
+        )
+    return _unscaled(program, op, rest, const(scale, "float32")), None
+
+
+def _unscaled(program: Program, op: Operation, value: Expr, scale: Const) -> Program:
+    """Store `value` in place of `op`'s, and let its readers scale it; a maximum passes that on to its own."""
+    program = program.replaced(op, replace(op, value=value))
+    for name in [reader.name for reader in program.readers(op.name)]:
+        reader = program.operations[name]
+        is_maximum = reader.combiner == "max" and isinstance(reader.value, Load) and reader.value.buffer == op.name
+        if is_maximum and not program.is_output(name):
+            program = _unscaled(program, reader, reader.value, scale)
+        else:
+            scaled = reader.changed(lambda e: rewrite_loads(e, lambda x: x * scale if x.buffer == op.name else None))
+            program = program.replaced(reader, scaled)
+    return program

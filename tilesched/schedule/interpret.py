@@ -34,6 +34,8 @@ def interpret(
         check_dtype(tensor, array.dtype.name)
     values = signature.bind([array.shape for array in inputs], scalars)
     parts = () if region is None else region if isinstance(region, tuple) else (region,)
+    if len(parts) > max(len(tensor.shape) for tensor in signature.outputs):
+        raise ArgumentError(f"region has {len(parts)} slices, more than any output has dimensions.")
     wanted = {tensor.name: _box(parts, tensor.shape_at(values)) for tensor in signature.outputs}
     found = run(what.program, [np.asarray(array) for array in inputs], values, wanted, exact)
     results = [

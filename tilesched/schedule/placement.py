@@ -1,12 +1,24 @@
 """Primitives that say where a stage is computed."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from tilesched.ir.expr import Expr, Load
-from tilesched.ir.program import Buffer, For, Operation, Path, Program, Statement, common_path, operations, transform
+from tilesched.ir.program import (
+    Buffer,
+    For,
+    Operation,
+    Path,
+    Program,
+    Statement,
+    assign,
+    common_path,
+    operations,
+    transform,
+)
 from tilesched.ir.regions import read_window
 from tilesched.ir.rewrite import loads, rewrite_loads, substitute
-from tilesched.ir.text import listing
+from tilesched.ir.text import listing, show
 from tilesched.schedule.handles import Loop, Refusal, Stage
 
 
@@ -15,12 +27,30 @@ def _intermediate(program: Program, stage: Stage) -> Operation:
     op = stage.operation(program)
     if program.is_output(op.name):
         raise Refusal(f"{op.name} is an output. Split its own axes, or move its computation with cache_write.")
+    order = list(program.operations)
+    if program.is_running(op.name) or any(source in order[order.index(op.name) :] for source in op.sources):
+        raise Refusal(f"{op.name} holds the state of an online reduction, which must stay where it is.")
+    if program.is_padded(op.name):
+        raise Refusal(f"{op.name} pads the last step of a partitioned loop. Move it before partition_loop.")
     path = program.paths[op.name]
     scope = common_path([path, *(program.paths[reader.name] for reader in program.readers(op.name))])
     if own := path[len(scope) :]:
         names = listing([loop.var.name for loop in own])
         raise Refusal(f"{op.name} already has loops of its own ({names}). Place a stage before splitting it.")
     return op
+
+
+def expanded(program: Program, e: Expr, through: Container[str]) -> Expr:
+    """`e` with the definitions of those stages in `through` that are elementwise."""
+
+    def define(load: Load) -> Expr | None:
+        op = program.operations.get(load.buffer)
+        if op is None or op.combiner or op.name not in through:
+            return None
+        values = {axis.var: index for axis, index in zip(op.axes, load.indices, strict=True)}
+        return substitute(expanded(program, op.value, through), values)
+
+    return rewrite_loads(e, define)
 
 
 def insert_for(program: Program, op: Operation, buffer: Buffer, readers: list[str], scope: Path) -> Program:
@@ -57,16 +87,31 @@ def compute_inline(program: Program, stage: Stage) -> tuple[Program, None]:
     if op.combiner:
         raise Refusal(f"{op.name} is a reduction; only elementwise stages can be inlined. Use compute_at.")
 
-    def expand(load: Load) -> Expr | None:
-        values = {axis.var: index for axis, index in zip(op.axes, load.indices, strict=False)}
-        return substitute(op.value, values) if load.buffer == op.name else None
-
     def inline(node: Statement) -> list[Statement] | None:
         if isinstance(node, For) and op.name in (x.buffer for x in loads(node.stop)):
             raise Refusal(f"the loop {node.var.name} takes its extent from {op.name}.")
         if isinstance(node, Operation) and op.name in node.sources:
-            return [replace(node.changed(lambda e: rewrite_loads(e, expand)), instruction=None)]
+            return [replace(node.changed(lambda e: expanded(program, e, [op.name])), instruction=None)]
         return [] if node is op else None
 
     buffers = tuple(buffer for buffer in program.buffers if buffer.name != op.name)
     return replace(program, body=transform(program.body, inline), buffers=buffers), None
+
+
+def merge_loops(program: Program, first: Loop, second: Loop) -> tuple[Program, Loop]:
+    loops = [handle.find(program) for handle in (first, second)]
+    paths = [program.path_to(loop)[:-1] for loop in loops]
+    if first == second or paths[0] != paths[1] or any(loop.kind != "serial" for loop in loops):
+        raise Refusal(f"{first.name} and {second.name} must be two serial loops, side by side.")
+    if loops[0].stop is not loops[1].stop:
+        raise Refusal(f"{first.name} has {show(loops[0].stop)} iterations, and {second.name} {show(loops[1].stop)}.")
+    body = paths[0][-1].body if paths[0] else program.body
+    start, stop = sorted(map(body.index, loops))
+    written = {op.name for op, _ in operations([body[start]])}
+    for op, _ in operations(body[start + 1 : stop + 1]):
+        if needed := [source for source in op.sources if source in written]:
+            raise Refusal(f"{op.name} needs all of {listing(needed)} first. Use compute_at or online_reduce.")
+    earlier, later = sorted(loops, key=body.index)
+    kept = loops[0].var
+    merged = For((*assign(earlier.body, {earlier.var: kept}), *assign(later.body, {later.var: kept})), kept, later.stop)
+    return program.replaced(earlier).replaced(later, merged), first

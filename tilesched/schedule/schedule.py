@@ -14,7 +14,7 @@ from tilesched.ir.dtypes import canonical
 from tilesched.ir.printer import show_program
 from tilesched.ir.program import Program
 from tilesched.ir.text import unique
-from tilesched.schedule import algebra, grid, hardware, loops, placement, staging
+from tilesched.schedule import algebra, grid, hardware, loops, online, overlap, partition, placement, staging
 from tilesched.schedule.handles import Axis, Loop, Refusal, Stage
 from tilesched.schedule.targets import resolve_target
 from tilesched.schedule.trace import Step, Trace, decode
@@ -26,7 +26,8 @@ StageLike = Any
 
 PRIMITIVES = frozenset(
     "choose split reorder fuse unroll bind cluster persist rasterize compute_at compute_inline cache_read cache_write "
-    "swizzle pipeline tensorize specialize hoist_factors round_to".split()
+    "swizzle pipeline tensorize specialize hoist_factors round_to extract_operand fold_scale online_reduce "
+    "partition_loop merge_loops delay take_turns".split()
 )
 
 
@@ -52,6 +53,10 @@ class Schedule:
     def copy(self) -> Schedule:
         return copy.copy(self)
 
+    def restore(self, saved: Schedule) -> None:
+        """Take the state of a copy, to undo or to adopt what was tried."""
+        self.program, self.trace = saved.program, saved.trace
+
     def replay(self, steps: Sequence[Sequence[Any]]) -> Schedule:
         """Apply the result of `trace.to_json()`, and return this schedule."""
         trial = self.copy()
@@ -64,7 +69,7 @@ class Schedule:
                 )
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ScheduleError(f"replay: the trace does not fit {self.operator.name} ({error}).") from None
-        self.program, self.trace = trial.program, trial.trace
+        self.restore(trial)
         return self
 
     # Looking at the program
@@ -96,10 +101,12 @@ class Schedule:
 
     def choose(self, name: str, options: Sequence[T]) -> T:
         """One of `options` (numbers, strings, booleans, None, or tuples of them), for a tuner to decide."""
+        if not isinstance(name, str) or not isinstance(options, list | tuple | range):
+            raise ScheduleError("choose: give a name and then a list, as in s.choose('rows', [64, 128]).")
         plain = [_plain(option) for option in options]
         if not plain:
             raise ScheduleError(f"choose: {name} has no options.")
-        name = unique(str(name), self.trace.choices)
+        name = unique(name, self.trace.choices)
         value: T = self._chooser(name, plain) if self._chooser and len(plain) > 1 else plain[0]
         self.trace = Trace((*self.trace.steps, Step("choose", (name, plain), {}, value, self.program)))
         return value
@@ -125,6 +132,14 @@ class Schedule:
     def unroll(self, loop: Loop) -> None:
         """Write out a loop's iterations. Loops that step through registers are unrolled without being asked."""
         self._apply(loops.unroll, _loop("unroll", loop))
+
+    def merge_loops(self, first: Loop, second: Loop) -> Loop:
+        """Run two neighbouring loops of one extent as one, which keeps the first's name."""
+        return self._apply(placement.merge_loops, _loop("merge_loops", first), _loop("merge_loops", second))
+
+    def partition_loop(self, loop: Loop) -> None:
+        """Skip the steps of a reduction that a condition rules out, and test it only in tiles that it cuts."""
+        self._apply(partition.partition_loop, _loop("partition_loop", loop))
 
     # The grid
 
@@ -186,7 +201,27 @@ class Schedule:
         """Give stages to a role: `warps` warps that do nothing else, with `registers` registers a thread."""
         self._apply(hardware.specialize, self._stages(stages), role, warps=_plain(warps), registers=_plain(registers))
 
+    def delay(self, stage: StageLike, after: StageLike) -> None:
+        """Issue a tensor-core operation one iteration late, right after `after`, to overlap what lies between."""
+        self._apply(overlap.delay, self.stage(stage), after=self.stage(after))
+
+    def take_turns(self, stages: StageLike) -> None:
+        """Let the warpgroups of a role issue these tensor-core operations one warpgroup after another."""
+        self._apply(overlap.take_turns, self._stages(stages))
+
     # Arithmetic
+
+    def online_reduce(self, stages: StageLike, loop: Loop) -> None:
+        """Move sums into the loop of the maximum that they depend on, repairing them whenever that grows."""
+        self._apply(online.online_reduce, self._stages(stages), _loop("online_reduce", loop))
+
+    def extract_operand(self, stage: StageLike) -> Stage:
+        """Make a stage of what a product computes before it multiplies, rounded to its partner's type."""
+        return self._apply(algebra.extract_operand, self.stage(stage))
+
+    def fold_scale(self, stage: StageLike) -> None:
+        """Leave a stage's positive constant factor to its readers, through any maximum of it."""
+        self._apply(algebra.fold_scale, self.stage(stage))
 
     def hoist_factors(self, stage: StageLike) -> Stage:
         """Move the factors that a sum does not run over out of it. Returns the sum; `stage` becomes its scaling."""

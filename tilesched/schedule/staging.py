@@ -20,7 +20,9 @@ MOST_STAGES = 32
 
 
 def _staging_buffer(program: Program, like: Buffer, memory: Any) -> Buffer:
-    memory = {"registers": "register", "local": "register"}.get(memory, memory)
+    if program.is_running(like.name) or program.is_padded(like.name):
+        raise Refusal(f"{like.name} is read while it runs, or beyond its edge. Stage it before the loop is rewritten.")
+    memory = {"registers": "register", "local": "register"}.get(str(memory), memory)
     if memory not in ("shared", "register"):
         raise Refusal(f"the memory must be 'shared' or 'register', not {memory!r}.")
     return Buffer(unique(f"{like.name}_{memory}", program.by_name), like.shape, like.dtype, memory)
@@ -128,6 +130,7 @@ def pipeline(program: Program, target: Target, stages: list[Stage], depth: int) 
         raise Refusal(
             f"{depth} stages of {listing(names)} need {needed:,} bytes of shared memory; {target} has "
             f"{target.shared_bytes:,}{f', of which other buffers take {others:,}' * bool(others)}. "
-            f"Use {f'{fitting} stages, or ' * (fitting > 0)}a smaller tile."
+            f"Use {f'{fitting} stages, or ' * (fitting > 0)}a smaller tile; cache_read stages what one "
+            "iteration of its readers' innermost loop reads, so split their axes first."
         )
     return program, None

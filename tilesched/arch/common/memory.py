@@ -19,8 +19,9 @@ def starts_a_pair(site: Site, access: Load) -> bool:
     return divides(2, site.storage.buffers[name].shape[-1])
 
 
-def is_allocated(site: Site, access: Load) -> Expr:
-    extents = zip(access.indices, site.storage.shapes[access.buffer], strict=True)
+def is_inside(site: Site, access: Load) -> Expr:
+    shape = site.storage.shapes.get(access.buffer, site.storage.buffers[access.buffer].shape)
+    extents = zip(access.indices, shape, strict=True)
     return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
 
 

@@ -1,9 +1,12 @@
 """Conversions of the narrow floats, which threads hold as bits, and exchanges between lanes."""
 
+import math
+
 from tilesched.ir.dtypes import BITS, INDEX, is_float
-from tilesched.ir.expr import Call, Expr, call, cast, const
+from tilesched.ir.expr import Call, Expr, call, cast, const, less, select
 from tilesched.ir.thread import Code, u32
 
+_SERIES_BELOW = 0.14
 FULL_WARP = 0xFFFFFFFF
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -32,6 +35,20 @@ def narrow(code: Code, value: Expr, dtype: str) -> Expr:
 def narrow_pair(code: Code, low: Expr, high: Expr, dtype: str) -> Expr:
     code.ptx(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", pair := code.register("pair", "uint32"), high, low)
     return pair
+
+
+def approximate(code: Code, function: str, x: Expr) -> Expr:
+    code.ptx(f"{function}.approx.ftz.f32", result := code.register(function, "float32"), x)
+    return result
+
+
+def tanh(code: Code, x: Expr) -> Expr:
+    """Without the branches of `tanhf`, and without the error of `tanh.approx`, which reaches 2^-11."""
+    x = code.let("x", x)
+    far = approximate(code, "rcp", approximate(code, "ex2", x * (2 * math.log2(math.e))) + 1) * -2 + 1
+    square = code.let("square", x * x)
+    near = x * square * (square * (2 / 15) - 1 / 3) + x  # where the difference above cancels
+    return select(less(square, const(_SERIES_BELOW**2, "float32")), near, far)
 
 
 def join(low: Expr, high: Expr) -> Expr:

@@ -8,7 +8,7 @@ from functools import cache
 from tilesched.arch.common import memory, numbers
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import INDEX, is_narrow, size_of
-from tilesched.ir.expr import ONE, TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, select
+from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, linear, select
 from tilesched.ir.layout import LANE
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import loads, substitute, walk, with_children
@@ -55,7 +55,8 @@ def in_window(axes: tuple[Axis, ...], point: Point) -> Expr:
 class Scalars:
     """Serves one stretch of straight-line code, in which it evaluates nothing twice.
 
-    With a task, it follows no index at a point that is not valid; without, the caller has seen to that.
+    With a task, points may be invalid, so each read is guarded by its tensor's bounds alone, and points that
+    need the same element share it. Without, the caller vouches for the point, and conditions guard reads.
     """
 
     def __init__(self, site: Site, task: Task | None = None) -> None:
@@ -75,7 +76,7 @@ class Scalars:
         assert self.task
         axes = tuple(axis for axis in axes if axis.var in point.coordinates)
         window = in_window(axes, point)
-        return call("and", window, self._value(self.task.validity(axes), point, window))
+        return call("and", window, self._value(self.task.validity(axes), point, TRUE))
 
     def stored(self, point: Point) -> Expr:
         """The task's value, as zero where its axes ask for that."""
@@ -99,7 +100,7 @@ class Scalars:
     def _value(self, e: Expr, point: Point, guard: Expr) -> Expr:
         if isinstance(e, Const | Var):
             return substitute(e, point.coordinates)
-        if all(x in point.registers for x in self._loads(e)):
+        if self.task or not self._loads(e):
             guard = TRUE
         key = (e, guard, *(point.coordinates.get(v) for v in e.variables))
         if key not in self._done:
@@ -125,10 +126,21 @@ class Scalars:
                 return cast(dtype, numbers.widen(self.code, at(source), source.dtype))
             case Call("cast", (source,), dtype) if is_narrow(dtype):
                 return numbers.narrow(self.code, at(source), dtype)
+            case Call("cast", (source,), "float32") if source.dtype == INDEX and max(source.high, -source.low) < 2**22:
+                # Conversions are slow, and a thread's points differ by constants, which add exactly.
+                offset = linear(index := at(source))[1]
+                return cast("float32", index - offset) + offset if offset and index.children else cast("float32", index)
+            case Call("exp", (Call("sub", (Call("mul", (x, Const() as a)), Call("mul", (y, b)))),), "float32") if (
+                a is b
+            ):
+                scale = a.value * math.log2(math.e)
+                return numbers.approximate(self.code, "ex2", at(x) * scale + at(y) * -scale)  # one fused operation
             case Call("exp" | "exp2" as op, (x,), "float32"):
-                power = at(x) * math.log2(math.e) if op == "exp" else at(x)
-                self.code.ptx("ex2.approx.ftz.f32", result := self.code.register("power", "float32"), power)
-                return result
+                return numbers.approximate(self.code, "ex2", at(x) * math.log2(math.e) if op == "exp" else at(x))
+            case Call("tanh", (x,), "float32"):
+                return numbers.tanh(self.code, at(x))
+            case Call("div", (x, Const(divisor)), "float32") if self.task and 2.0**-100 < abs(divisor) < 2.0**100:
+                return at(x) * (1 / divisor)
             case Call("div", (x, y), "float32") if self.task and self._loads(y) and y.variables < e.variables:
                 reciprocal = const(1, "float32") / y  # many points share it
                 self._shared.add(reciprocal)
@@ -143,10 +155,8 @@ class Scalars:
                 return numbers.half(site.register(e.buffer, number // 2), number % 2)
             return site.register(e.buffer, number)
         access = Load(e.buffer, tuple(self._value(index, point, guard) for index in e.indices), e.dtype)
-        if site.storage.memory(e.buffer) == "shared":
-            guard = memory.is_allocated(site, access)
-        elif self.task:
-            guard = call("and", guard, self._may_follow(e, point))
+        if self.task or site.storage.memory(e.buffer) == "shared":
+            guard = memory.is_inside(site, access)
         count, which = 1, 0
         if self.task and e.indices and LANE in access.indices[-1].variables:
             *outer, last = access.indices
@@ -156,10 +166,3 @@ class Scalars:
         if (access, guard) not in self._loaded or len(self._loaded[access, guard]) < count:
             self._loaded[access, guard] = memory.load(site, access, count, guard)
         return self._loaded[access, guard][which]
-
-    def _may_follow(self, e: Load, point: Point) -> Expr:
-        """A read is safe where the axes that it depends on are valid, whatever the others are."""
-        assert self.task
-        looped = looped_axes(self.task, self.site)  # their loops stop at the edge
-        axes = [a for a in self.task.axes if a not in looped and (a.size is ONE or a.var in e.variables)]
-        return self.is_valid(tuple(axis for axis in axes if e not in self._loads(self.task.validity((axis,)))), point)

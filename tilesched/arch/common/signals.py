@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from tilesched.arch.catalogue import QUEUES
 from tilesched.arch.common.numbers import FULL_WARP
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.site import Site
+from tilesched.arch.target import WARPGROUP
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import ZERO, Expr, Load, call, cast, const, equal, less
 from tilesched.ir.layout import LANE, WARP_SIZE
-from tilesched.ir.sync import Advance, Arrive, Channel, Cursor, Drain, Fence, Side, Signal, Sync, Wait
+from tilesched.ir.sync import Advance, Arrive, Channel, Cursor, Drain, Fence, Side, Signal, Sync, Turn, Wait
 from tilesched.ir.task import Task
 from tilesched.ir.thread import SHARED, THREAD, Code, Pin, While, u32
 
 BARRIER_BYTES = 8
+NAMED_BARRIERS = 16
 Offsets = Mapping[str | Channel, int]
 
 
@@ -89,11 +92,9 @@ class Signals:
     def emit(self, node: Signal) -> None:
         code, site = self.code, self.site
         match node:
-            case Wait(alone=True):
-                with site.one_thread():
-                    self.wait(node)
-            case Wait():
-                self.wait(node)
+            case Wait(_, channel, side, alone):
+                with site.one_thread() if alone else nullcontext():
+                    self.wait(channel, side, "read" if side == "full" else "write")
             case Arrive(_, channel, "full", expected) if expected:
                 with site.one_thread():
                     code.ptx(
@@ -116,17 +117,28 @@ class Signals:
             case Fence(_, queue, registers):
                 self.pin(registers)
                 code.ptx(QUEUES[queue].fence or "")
+            case Turn(_, action):
+                self.turn(action)
             case Sync(_, "role") if site.warps > 1:
                 code.ptx("bar.sync", u32(self.number), u32(site.warps * WARP_SIZE))
             case Sync():
                 code.ptx("bar.warp.sync", u32(FULL_WARP))
 
-    def wait(self, node: Wait) -> None:
-        cursor: Cursor = "read" if node.side == "full" else "write"
-        address, done = self.barrier(node.channel, node.side, cursor), self.code.register("done", "uint32", u32(0))
+    def turn(self, action: str) -> None:
+        """Each warpgroup waits at a named barrier of its own, at which the one before it arrives."""
+        groups = self.site.warps // WARPGROUP
+        own, both = self.site.warp // WARPGROUP, u32(2 * WARPGROUP * WARP_SIZE)
+        with self.code.when(equal(own, {"open": groups - 1, "close": 0}.get(action, own))):
+            if action in ("take", "close"):
+                self.code.ptx("bar.sync", u32(NAMED_BARRIERS - 1 - own), both)
+            else:
+                self.code.ptx("bar.arrive", u32(NAMED_BARRIERS - 1 - (own + 1) % groups), both)
+
+    def wait(self, channel: Channel, side: Side, cursor: Cursor) -> None:
+        address, done = self.barrier(channel, side, cursor), self.code.register("done", "uint32", u32(0))
         with self.code.inside(While((), equal(cast(INDEX, done), 0))):
             self.code.ptx(
-                "mbarrier.try_wait.parity.shared::cta.b64", done, u32(address), self.cursors[node.channel, cursor][1]
+                "mbarrier.try_wait.parity.shared::cta.b64", done, u32(address), self.cursors[channel, cursor][1]
             )
 
     def release(self, channel: Channel, lanes: int) -> None:

@@ -2,17 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, reduce
 
 from tilesched.arch.common import memory, numbers
 from tilesched.arch.common.scalars import Point, Scalars, in_window, looped_axes, points_of
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import arithmetic_type, size_of
-from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, call, cast, const, equal, minimum, product, select
+from tilesched.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Call,
+    Expr,
+    Load,
+    all_of,
+    call,
+    cast,
+    const,
+    equal,
+    less,
+    minimum,
+    product,
+    select,
+)
 from tilesched.ir.layout import LANE, WARP_SIZE
 from tilesched.ir.program import Axis, Operation, identity
-from tilesched.ir.rewrite import substitute
+from tilesched.ir.rewrite import replaced, substitute, walk
 from tilesched.ir.task import Task
+from tilesched.ir.thread import Branch
+
+_CHAINS = 4  # independent partial results, so that each operation need not wait for the one before
 
 
 def reduces_across_lanes(op: Operation) -> bool:
@@ -27,10 +49,35 @@ def reduces_across_lanes(op: Operation) -> bool:
 def _emit(task: Task, site: Site) -> None:
     if task.layout is None:
         _strided(task, site)
-    elif task.combiner:
-        _reduce_registers(task, site)
-    else:
-        _map_registers(task, site)
+        return
+    emit = _reduce_registers if task.combiner else _map_registers
+    arms = []
+    for condition, version in _versions(task):
+        test = Scalars(site, task).value(condition)
+        with site.code.block() as body:
+            emit(version, site)
+        arms.append((test, tuple(body)))
+    site.code.statements += [Branch(tuple(arms))] if len(arms) > 1 else arms[0][1]
+
+
+def _versions(task: Task) -> list[tuple[Expr, Task]]:
+    """Where a test for the whole tile shows masks and edges to be idle, a version without them comes first."""
+    own, axes = {axis.var for axis in task.axes}, list(task.axes)
+    shortcuts = [
+        e
+        for e in walk(task.value)
+        if isinstance(e, Call) and e.op == "or" and own.isdisjoint(e.args[0].variables) and own & e.variables
+    ]
+    tests = [e.args[0] for e in shortcuts]
+    for n, axis in enumerate(task.axes):
+        inside = all_of(less(axis.start + axis.size - 1, edge) for edge in axis.edges)
+        if (axis.reduced or n in task.zeroed) and axis.edges and own.isdisjoint(inside.variables):
+            tests.append(inside)
+            axes[n] = replace(axis, limits=())
+    if not tests or (condition := all_of(tests)) is FALSE:
+        return [(TRUE, task)]
+    interior = replace(task, value=replaced(task.value, dict.fromkeys(shortcuts, TRUE)), axes=tuple(axes))
+    return [(condition, interior), (TRUE, task)]
 
 
 def _target(task: Task, point: Point) -> Load:
@@ -148,10 +195,15 @@ def _reduce_registers(task: Task, site: Site) -> None:
     def accumulate(terms: list[tuple[Load, Point]], start: Point) -> None:
         def step(counters: Point) -> None:
             scalars = Scalars(site, task)
+            values: dict[Load, list[Expr]] = {}
             for total, point in terms:
                 point = Point(point.coordinates | counters.coordinates, point.registers)
                 term = select(scalars.is_valid(spread, point), scalars.value(task.value, point), neutral)
-                code.assign(total, _combine(task, total, term))
+                values.setdefault(total, []).append(term)
+            for total, parts in values.items():
+                chains = [reduce(partial(_combine, task), parts[n::_CHAINS]) for n in range(min(_CHAINS, len(parts)))]
+                result = reduce(partial(_combine, task), chains)
+                code.assign(total, _combine(task, total, result) if looped else result)
 
         _loop_over(looped, site, start, step)
 

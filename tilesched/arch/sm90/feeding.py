@@ -1,5 +1,7 @@
 """Which matrix products TMA can feed to `wgmma`, judged before any tiling."""
 
+from collections.abc import Container
+
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.sm90 import tma, wgmma
 from tilesched.ir.contraction import contraction
@@ -10,7 +12,7 @@ from tilesched.ir.rewrite import loads
 from tilesched.ir.text import show
 
 
-def matrix_axes(op: Operation, program: Program) -> tuple[Axis, Axis, Axis]:
+def matrix_axes(op: Operation, program: Program, on_chip: Container[str] = ()) -> tuple[Axis, Axis, Axis]:
     """The axes to tile as M, N and K; all others must be split by 1. Raises `Unfit`."""
     product = contraction(op)
     if product is None or not product.m or not product.n:
@@ -33,7 +35,7 @@ def matrix_axes(op: Operation, program: Program) -> tuple[Axis, Axis, Axis]:
         ):
             raise Unfit(f"the range of {axis.var.name} varies from one element to the next, or starts below 0.")
     for operand, outer in zip(operands, (m, n), strict=True):
-        if program.by_name[operand.buffer].memory == "global":
+        if program.by_name[operand.buffer].memory == "global" and operand.buffer not in on_chip:
             tma.check_addressable(program.by_name[operand.buffer])
         _check_matrix(operand, outer, k)
     return m, n, k

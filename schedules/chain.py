@@ -1,0 +1,90 @@
+"""Recognise a contraction, row reductions and a second contraction, and bring them into one form."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tilesched.arch.instruction import Unfit
+from tilesched.arch.sm90.feeding import matrix_axes
+from tilesched.errors import ScheduleError
+from tilesched.ir.contraction import contraction, is_matrix_product
+from tilesched.ir.program import Program
+from tilesched.schedule.handles import Axis, Stage
+from tilesched.schedule.plain import is_view
+from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.structure import Matmul, expose, find_matmul, hoisted, inline_elementwise
+
+
+@dataclass(frozen=True)
+class Chain:
+    first: Stage
+    depth: Axis
+    """What the first product sums over."""
+    second: Matmul
+    between: list[str]
+    """The stages from the first product to the second's tail, which is not included, in order."""
+    row_results: dict[str, list[Axis]]
+    """Other stages that read the row reductions, each with its axes in the order of the second product's."""
+
+
+def _downstream(program: Program, name: str) -> list[str]:
+    found = [name]
+    for op in program.operations.values():
+        if not set(found).isdisjoint(op.sources):
+            found.append(op.name)
+    return found
+
+
+def _between(program: Program, first: str, second: str) -> list[str]:
+    return [name for name in _downstream(program, first) if second in _downstream(program, name)]
+
+
+def product_pairs(s: Schedule) -> list[tuple[str, str]]:
+    """Unscheduled matrix products of which the first feeds the second, with no third between them."""
+    products = [
+        name for name, op in s.program.operations.items() if is_matrix_product(op) and not s.program.paths[name]
+    ]
+    pairs = ((first, second) for first in products for second in products if first != second)
+    return [pair for pair in pairs if [name for name in _between(s.program, *pair) if name in products] == [*pair]]
+
+
+def find_chain(s: Schedule, first: str, second: str) -> Chain:
+    """Rewrites `s` on the way. Raises `ScheduleError` where the two products do not make such a chain."""
+    exposed = expose(s, first)
+    if exposed is None:
+        raise ScheduleError(f"{first} cannot use the tensor cores.")
+    operands = s.program.operations[first := exposed].sources
+    outside = {x for x in s.program.operations[second].sources if x not in _between(s.program, first, second)}
+    inline_elementwise(s, keep={*operands, *(x for x in outside if not _is_look_through(s, x))})
+    second = hoisted(s, second)
+    with suppress(ScheduleError):  # it may be a stage of the right type already
+        s.extract_operand(second)
+    inline_elementwise(s, keep={*operands, *s.program.operations[second].sources})
+    between = _between(s.program, first, second)
+    for name in between:
+        if any(reader.combiner == "max" for reader in s.program.readers(name)):
+            with suppress(ScheduleError):  # it has no scale
+                s.fold_scale(name)
+    try:
+        matmul = find_matmul(s, second, between)
+        depth = s.program.operations[first].axes.index(matrix_axes(s.program.operations[first], s.program)[2])
+    except Unfit as reason:
+        raise ScheduleError(str(reason)) from None
+    between = _between(s.program, first, matmul.tail.name)[:-1]
+    if matmul.operands[0].name not in between or matmul.operands[1].name in between:
+        raise ScheduleError(f"Only the rows of {second} may come from {first}.")
+    readers = {reader.name for name in between for reader in s.program.readers(name)} - {*between, matmul.tail.name}
+    rows = {name: _row_axes(s, name, matmul) for name in s.program.operations if name in readers}
+    return Chain(Stage(first), s.axes(first)[depth], matmul, between, rows)
+
+
+def _is_look_through(s: Schedule, name: str) -> bool:
+    return name not in s.program.operations or is_view(s.program.operations[name])
+
+
+def _row_axes(s: Schedule, name: str, matmul: Matmul) -> list[Axis]:
+    """A row result is elementwise, and has the second product's axes but its columns."""
+    op, product = s.program.operations[name], contraction(second := s.program.operations[matmul.product.name])
+    rows = [axis for axis in second.spatial if product and axis not in product.n]
+    if op.combiner or s.program.paths[name] or [axis.size for axis in op.axes] != [axis.size for axis in rows]:
+        raise ScheduleError(f"{name} needs more of the intermediates than their rows.")
+    return list(s.axes(name))

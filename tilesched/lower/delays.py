@@ -1,0 +1,73 @@
+"""Expand each delayed task's loop into a first iteration, a steady state and a drain."""
+
+from dataclasses import replace
+
+from tilesched.errors import ScheduleError
+from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, less
+from tilesched.ir.program import Body, For, If, Nest, Statement, assign, transform_bodies
+from tilesched.ir.sync import Advance, Release, Wait
+from tilesched.ir.task import Task
+from tilesched.lower.unit import Unit, tasks_in
+
+
+def expand_delays(unit: Unit) -> Unit:
+    def expand(body: Body, owner: Nest | None) -> list[Statement]:
+        result: list[Statement] = []
+        drain: list[Statement] = []
+        for node in body:
+            if not isinstance(node, Advance | Release) or _reads(drain, node):
+                result, drain = result + drain, []  # what only the loop read is handed back before the drain
+            if isinstance(node, For) and node.kind == "serial" and any(map(_is_delayed, node.body)):
+                rotated, drain = _rotated(unit, node)
+                result += rotated
+            else:
+                result.append(node)
+        if (task := next(filter(_is_delayed, result), None)) and not (
+            isinstance(owner, For) and owner.kind == "serial"
+        ):
+            raise ScheduleError(f"build: {tasks_in([task])[0].name} is delayed, but its loop is unrolled.")
+        return result + drain
+
+    return replace(unit, streams={role: transform_bodies(body, expand) for role, body in unit.streams.items()})
+
+
+def _is_delayed(node: Statement) -> bool:
+    return isinstance(node, Task) and node.delayed_after is not None
+
+
+def _reads(body: list[Statement], signal: Wait | Advance | Release) -> bool:
+    return any(name in task.sources for task in tasks_in(body) for name in signal.channel.buffers)
+
+
+def _rotated(unit: Unit, loop: For) -> tuple[list[Statement], list[Statement]]:
+    task, *more = (node for node in loop.body if isinstance(node, Task) and _is_delayed(node))
+    late = [n for n in loop.body if n is task or (isinstance(n, Wait | Advance | Release) and _reads([task], n))]
+    rest = [node for node in loop.body if not any(node is other for other in late)]
+    cut = max(
+        (n + 1 for n, node in enumerate(rest) if task.delayed_after in [t.name for t in tasks_in([node])]), default=0
+    )
+    while cut < len(rest) and isinstance(rest[cut], Advance | Release):
+        cut += 1
+    if more or not cut:
+        raise ScheduleError(
+            f"build: a loop can delay one operation of a role, after another of that role; see {task.name}."
+        )
+    crossed = tasks_in([*loop.body[loop.body.index(task) + 1 :], *rest[:cut]])
+    staged = {name for node in late if isinstance(node, Advance) for name in node.channel.buffers}
+    for other in tasks_in(rest):
+        shares_a_stage = not staged.isdisjoint((other.name, *other.sources))
+        depends = other.name in (task.name, *task.sources) or task.name in other.sources
+        if shares_a_stage or (depends and other in crossed):
+            raise ScheduleError(
+                f"build: {task.name} cannot be delayed past {other.name}, since they use the same buffer. "
+                "Its shared operands need a loader role, and no other reader."
+            )
+    delayed = tuple(replace(task, delayed_after=None) if node is task else node for node in late)
+    steady = (*rest[:cut], *assign(delayed, {loop.var: loop.var - 1}), *rest[cut:])
+
+    def if_any(*body: Statement) -> list[Statement]:
+        runs: Expr = less(0, loop.stop)
+        return [*body] if runs is TRUE else [If(body, runs)]
+
+    first, last = assign(tuple(rest), {loop.var: ZERO}), assign(delayed, {loop.var: loop.stop - 1})
+    return if_any(*first, replace(loop, body=steady, start=ONE)), if_any(*last)

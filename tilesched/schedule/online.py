@@ -1,0 +1,163 @@
+"""`online_reduce`: sum against a maximum that is still running.
+
+If each term is `exp(-a * r)` times something free of the maximum `r`, then a sum made with one `r` becomes
+the sum for another when it is multiplied by `exp(a * (r_old - r_new))`.
+"""
+
+import math
+from dataclasses import replace
+
+from tilesched.ir.dtypes import is_float
+from tilesched.ir.expr import Call, Const, Expr, Load, call, const, equal, select
+from tilesched.ir.program import For, Operation, Program
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.text import listing, show, unique
+from tilesched.schedule.handles import Loop, Refusal, Stage
+from tilesched.schedule.placement import compute_at, expanded
+
+
+def online_reduce(program: Program, stages: list[Stage], handle: Loop) -> tuple[Program, None]:
+    loop, named = handle.find(program), [stage.operation(program) for stage in stages]
+    sums = [op for op in program.operations.values() if op in named]
+    for op in sums:
+        _check_position(program, op, loop)
+    dependences = [_dependence(program, op, loop) for op in sums]
+    moved = _needed_from_after(program, sums, loop)
+    stand_ins: dict[str, str] = {}
+
+    def against_finite(e: Expr) -> Expr:
+        return rewrite_loads(e, lambda x: _from(x, stand_ins.get(x.buffer, x.buffer)))
+
+    for op, (maximum, access, rate) in zip(sums, dependences, strict=True):
+        program, stand_ins[maximum.name], repair = _running_stages(program, maximum, loop, rate)
+        step = replace(maximum.reduced[0], var=op.reduced[0].var)
+        online = replace(op, axes=(*op.spatial, step), value=against_finite(op.value), repair=_from(access, repair))
+        program = program.replaced(op)
+        program = program.replaced(loop := handle.find(program), replace(loop, body=(*loop.body, online)))
+    for name in reversed(moved):
+        program = program.replaced(old := program.operations[name], old.changed(against_finite))
+        program, _ = compute_at(program, Stage(name), handle)
+    return program, None
+
+
+def _from(load: Load, name: str) -> Load:
+    return Load(name, load.indices, load.dtype)
+
+
+def _check_position(program: Program, op: Operation, loop: For) -> None:
+    if op.combiner != "add" or len(op.reduced) != 1 or not is_float(program.by_name[op.name].dtype):
+        raise Refusal(f"{op.name} is not a sum of floats over one axis; no repair is known for other reductions.")
+    around = [outer.var for outer in program.path_to(loop)[:-1]]
+    if [outer.var for outer in program.paths[op.name]] != around or program.by_name[op.name].memory != "register":
+        raise Refusal(f"{op.name} must be in registers, unsplit, right beside {loop.var.name}. Use compute_at first.")
+
+
+def _dependence(program: Program, op: Operation, loop: For) -> tuple[Operation, Load, float]:
+    """The running maximum that `op` depends on, how it reads that, and the `a` of `exp(-a * r)`."""
+    running = [node for node in loop.body if isinstance(node, Operation) and node.is_carried_by(loop)]
+    dependent = {node.name for node in running}
+    for other in program.operations.values():
+        if not dependent.isdisjoint(other.sources):
+            dependent.add(other.name)
+    stand_ins = {o.name: m.name for m in running for o in program.readers(m.name) if o.value is _finite(m, program)}
+    value = expanded(program, op.value, dependent - stand_ins.keys())
+    value = rewrite_loads(value, lambda x: _from(x, stand_ins.get(x.buffer, x.buffer)))
+    accesses = [x for x in loads(value) if x.buffer in dependent]
+    maxima = {node.name: node for node in running if node.combiner == "max" and len(node.reduced) == 1}
+    if others := [x.buffer for x in accesses if x.buffer not in maxima]:
+        raise Refusal(f"the terms of {op.name} need the final {listing(others)}. Take it out with hoist_factors.")
+    if len(accesses) != 1 or op.reduced[0].var in accesses[0].variables:
+        raise Refusal(f"the terms of {op.name} must share one element of a maximum that {loop.var.name} steps through.")
+    maximum, own = maxima[accesses[0].buffer], op.reduced[0]
+    first = substitute(maximum.reduced[0].start, {loop.var: const(0)})
+    if first is not own.start or not set(own.limits) <= set(maximum.reduced[0].limits):
+        raise Refusal(f"{op.name} and {maximum.name} must reduce over the same range.")
+    rate = _rate(value, accesses[0])
+    if rate is None or not 0 < rate < math.inf:
+        raise Refusal(
+            f"no repair is known for {op.name}: its terms must be exp(x - {show(accesses[0])}) times factors "
+            f"that are free of {maximum.name}."
+        )
+    return maximum, accesses[0], rate
+
+
+def _slope(e: Expr, r: Load) -> float | None:
+    """The derivative by `r`, if that is a constant."""
+    if r not in loads(e):
+        return 0
+    match e:
+        case Load():
+            return 1 if e is r else None
+        case Call("cast", (inner,), dtype) if is_float(dtype):
+            return _slope(inner, r)
+        case Call("add" | "sub" as op, (a, b)):
+            left, right = _slope(a, r), _slope(b, r)
+            return None if left is None or right is None else left + right if op == "add" else left - right
+        case Call("mul", (inner, Const(factor)) | (Const(factor), inner)):
+            return (slope := _slope(inner, r)) and slope * float(factor)
+        case Call("div", (inner, Const(divisor))) if divisor:
+            return (slope := _slope(inner, r)) and slope / float(divisor)
+    return None
+
+
+def _rate(e: Expr, r: Load) -> float | None:
+    """The `a` for which `e` is `exp(-a * r)` times something free of `r`, if there is one."""
+    if r not in loads(e):
+        return 0
+    match e:
+        case Call("exp" | "exp2" as op, (power,)):
+            return (slope := _slope(power, r)) and -slope * (math.log(2) if op == "exp2" else 1)
+        case Call("cast", (inner,), dtype) if is_float(dtype):
+            return _rate(inner, r)
+        case Call("mul" | "div" as op, (a, b)):
+            left, right = _rate(a, r), _rate(b, r)
+            return None if left is None or right is None else left + right if op == "mul" else left - right
+        case Call("select", (test, inner, Const(0.0)) | (test, Const(0.0), inner)) if r not in loads(test):
+            return _rate(inner, r)
+    return None
+
+
+def _own(op: Operation, program: Program, name: str) -> Load:
+    return Load(name, tuple(axis.var for axis in op.spatial), program.by_name[op.name].dtype)
+
+
+def _finite(maximum: Operation, program: Program) -> Expr:
+    """Until a row has seen a finite value any shift will do, and minus infinity would give NaN."""
+    running = _own(maximum, program, maximum.name)
+    return select(equal(running, const(-math.inf, running.dtype)), const(0, running.dtype), running)
+
+
+def _running_stages(program: Program, maximum: Operation, loop: For, rate: float) -> tuple[Program, str, str]:
+    """The stages that hold the finite maximum and the repair. Several sums share them."""
+    like = replace(program.by_name[maximum.name], memory="register")
+
+    def stage(suffix: str, value: Expr, beside: str, offset: int) -> str:
+        nonlocal program
+        body = program.loops[loop.var.name].body
+        if known := next(
+            (n.name for n in body if isinstance(n, Operation) and n.value is value and not n.combiner), None
+        ):
+            return known
+        new = Operation(unique(f"{maximum.name}_{suffix}", program.by_name), maximum.spatial, value, role=maximum.role)
+        anchor = program.operations[beside]
+        program = program.with_buffer(replace(like, name=new.name)).replaced(anchor, *[new, anchor][:: 1 - 2 * offset])
+        return new.name
+
+    before = stage("before", _own(maximum, program, maximum.name), maximum.name, 0)
+    finite = stage("finite", _finite(maximum, program), maximum.name, 1)
+    gap = _own(maximum, program, before) - _own(maximum, program, finite)
+    repair = stage("repair", call("exp", gap * rate), finite, 1)
+    return program, finite, repair
+
+
+def _needed_from_after(program: Program, sums: list[Operation], loop: For) -> list[str]:
+    """The stages after `loop` that `sums` depend on, which must move into it too."""
+    order = list(program.operations)
+    last_inside = max(order.index(name) for name, path in program.paths.items() if loop.var in [x.var for x in path])
+    needed = {source for op in sums for source in op.sources}
+    moved = []
+    for name in reversed(order[last_inside + 1 :]):
+        if name in needed:
+            moved.append(name)
+            needed.update(program.operations[name].sources)
+    return moved[::-1]

@@ -1,0 +1,31 @@
+"""Primitives that let the tensor cores work while threads do arithmetic. They change no result."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.ir.program import Operation, Program
+from tilesched.schedule.handles import Refusal, Stage
+
+
+def _queued(program: Program, stage: Stage) -> Operation:
+    if instruction_of(op := stage.operation(program)).issuer != "warpgroup":
+        raise Refusal(f"{op.name} does not run on the tensor cores. Use tensorize first.")
+    return op
+
+
+def delay(program: Program, stage: Stage, after: Stage) -> tuple[Program, None]:
+    op, other, order = _queued(program, stage), after.operation(program), list(program.operations)
+    path = [loop.var for loop in program.paths[op.name]]
+    if not path or not op.is_carried_by(program.paths[op.name][-1]):
+        raise Refusal(f"{op.name} must stand directly in a loop over the steps of its reduction.")
+    if [loop.var for loop in program.paths[other.name]][: len(path)] != path or order.index(other.name) >= order.index(
+        op.name
+    ):
+        raise Refusal(f"{other.name} must come before {op.name} in the loop {path[-1].name}.")
+    return program.replaced(op, replace(op, delayed_after=other.name)), None
+
+
+def take_turns(program: Program, stages: list[Stage]) -> tuple[Program, None]:
+    for stage in stages:
+        program = program.replaced(op := _queued(program, stage), replace(op, in_turns=True))
+    return program, None

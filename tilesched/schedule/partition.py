@@ -1,0 +1,100 @@
+"""`partition_loop`: skip the steps of a reduction that a mask rules out, and mask only at its boundary."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+from tilesched.ir.expr import FALSE, TRUE, Call, Const, Expr, all_of, call, const, linear, maximum, minimum, select
+from tilesched.ir.predicates import conjuncts, over_tile
+from tilesched.ir.program import For, Operation, Program, Statement, assign, operations, transform
+from tilesched.ir.regions import spans_of
+from tilesched.ir.rewrite import loads, rewrite, walk
+from tilesched.schedule.handles import Loop, Refusal
+from tilesched.schedule.padding import is_idle, pad_edge
+from tilesched.schedule.placement import expanded
+from tilesched.schedule.tables import Tables
+
+
+def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
+    program = pad_edge(program, handle.find(program))
+    loop = handle.find(program)
+    inside = {op.name: path for op, path in operations(loop.body)}
+    carried = [program.operations[name] for name in inside if program.operations[name].is_carried_by(loop)]
+    if not carried or loop.kind != "serial":
+        raise Refusal(f"{handle.name} is no serial loop over the steps of a reduction.")
+    tables = Tables(program, program.path_to(loop))
+
+    def over(op: Operation, condition: Expr) -> tuple[Expr, Expr]:
+        return over_tile(
+            condition, spans_of(op, inside[op.name]), lambda load: tables.summary(op, inside[op.name], load)
+        )
+
+    def masks(op: Operation, value: Expr) -> list[Expr]:
+        """The conditions in `value` that depend on this loop, and on nothing that the launch computes."""
+        stepping = {axis.var for axis in op.axes if loop.var in axis.start.variables}
+        tests = dict.fromkeys(node.args[0] for node in walk(value) if isinstance(node, Call) and node.op == "select")
+        return [
+            t for t in tests if t.variables & stepping and not any(x.buffer in program.operations for x in loads(t))
+        ]
+
+    def matters(op: Operation) -> Expr:
+        """False where every term of this step is the reduction's identity."""
+        value = expanded(program, op.value, inside.keys())
+        cases = [(test, side) for test in masks(op, value) for side in (FALSE, TRUE)]
+        decisive = [(test, side) for test, side in cases if is_idle(program, op, value, test, side)]
+        return all_of(over(op, test if side is FALSE else call("not", test))[1] for test, side in decisive)
+
+    def mark(op: Statement) -> list[Statement] | None:
+        """`everywhere or test` means the same as `test`, and lets whole tiles take a path without it."""
+        if not isinstance(op, Operation):
+            return None
+        tests = masks(op, op.value)
+
+        def marked(e: Expr) -> Expr | None:
+            if not (isinstance(e, Call) and e.op == "select" and e.args[0] in tests):
+                return None
+            test, kept, masked = e.args
+            if _is_masked(kept) > _is_masked(masked):
+                test, kept, masked = call("not", test), masked, kept
+            return select(call("or", over(op, test)[0], test), kept, masked)
+
+        return [replace(op, value=rewrite(op.value, marked))]
+
+    if not any(masks(op, op.value) for op, _ in operations(loop.body)):
+        raise Refusal(
+            f"no operation in {handle.name} has a mask, or an edge that could become one. Move the mask in with compute_at."
+        )
+    needed: Expr = TRUE
+    if all(program.by_name[name].memory != "global" for name in inside):
+        needed = reduce(lambda a, b: call("or", a, b), dict.fromkeys(map(matters, carried)))
+    body = transform(loop.body, mark)
+    count, step = _range(loop, needed) or tables.listed(loop, needed)
+    if loop.var not in step.variables:  # there is one step at most, and it must still belong to the loop
+        step += loop.var
+    return tables.added_to(program.replaced(loop, replace(loop, body=assign(body, {loop.var: step}), stop=count))), None
+
+
+def _is_masked(e: Expr) -> int:
+    """How much a side of a `select` looks like the masked one."""
+    return (1 + (e.value == -math.inf)) if isinstance(e, Const) else 0
+
+
+def _range(loop: For, needed: Expr) -> tuple[Expr, Expr] | None:
+    """The number of steps needed and the step for each value of the loop's variable, if they are one range."""
+    first: Expr = const(0)
+    stop = loop.stop
+    for condition in conjuncts(needed):
+        if loop.var not in condition.variables:
+            stop = select(condition, stop, const(0))
+            continue
+        if not isinstance(condition, Call) or condition.op != "lt":
+            return None
+        factor = linear(condition.args[0])[0].get(loop.var, 0)
+        room = condition.args[1] - condition.args[0] + loop.var * factor  # the condition is `factor * var < room`
+        if loop.var in room.variables:
+            return None
+        if factor > 0:
+            stop = minimum(stop, (room + factor - 1) // factor)
+        else:
+            first = maximum(first, -room // -factor + 1)
+    return maximum(stop - first, 0), minimum(first + loop.var, loop.var.high)

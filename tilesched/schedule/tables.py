@@ -1,0 +1,110 @@
+"""Small tables, with an entry for each tile, that launches of their own compute before a partitioned loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilesched.frontend.stages import whole_axis
+from tilesched.ir.dtypes import INDEX, is_float
+from tilesched.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    call,
+    cast,
+    const,
+    equal,
+    less,
+    maximum,
+    minimum,
+    select,
+)
+from tilesched.ir.predicates import Interval
+from tilesched.ir.program import Axis, Buffer, For, Operation, Path, Program, identity
+from tilesched.ir.regions import spans_of
+from tilesched.ir.rewrite import loads, substitute
+from tilesched.ir.text import unique
+from tilesched.schedule.handles import Refusal
+
+
+class Tables:
+    def __init__(self, program: Program, path: Path) -> None:
+        self.program, self.path = program, path
+        self.stages: dict[str, tuple[Buffer, Operation]] = {}
+
+    def added_to(self, program: Program) -> Program:
+        """`program` with those of the tables that it reads."""
+        launch = program.loops[self.path[0].var.name]
+        wanted = {name for op in program.operations.values() for name in op.sources}
+        wanted |= {load.buffer for loop in program.loops.values() for load in loads(loop.stop)}
+        for buffer, op in reversed(self.stages.values()):
+            if buffer.name in wanted:
+                wanted.update(op.sources)
+                program, launch = program.with_buffer(buffer).replaced(launch, op, launch), op  # type: ignore[assignment]
+        return program
+
+    def _tiles(self, used: frozenset[Var]) -> tuple[list[Axis], dict[Var, Expr]]:
+        """An axis for each loop among `used`."""
+        loops = [loop for loop in self.path if loop.var in used]
+        if any(loads(loop.stop) or any(v.kind == "loop" for v in loop.stop.variables) for loop in loops):
+            raise Refusal("a mask that reads a tensor or has holes needs loops whose extents are known at the launch.")
+        axes = [whole_axis(f"tile{n}", ZERO, loop.stop) for n, loop in enumerate(loops)]
+        return axes, {loop.var: axis.var for loop, axis in zip(loops, axes, strict=True)}
+
+    def _add(self, wish: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: str) -> str:
+        for buffer, op in self.stages.values():
+            if (op.axes, op.value, op.combiner) == (tuple(axes), value, combiner):
+                return buffer.name
+        op = Operation(unique(wish, self.program.by_name.keys() | self.stages.keys()), tuple(axes), value, combiner)
+        self.stages[op.name] = Buffer(op.name, tuple(axis.size for axis in op.spatial), dtype), op
+        return op.name
+
+    def summary(self, op: Operation, inner: Path, load: Load) -> Interval | None:
+        """The least and the greatest of what `op` reads through `load` in one tile."""
+        along = [axis for axis in op.axes if axis.var in load.variables]
+        bounds = [e for axis in along for e in (axis.start, axis.size, *axis.limits)]
+        used = load.variables.union(*(e.variables for e in bounds))
+        if is_float(load.dtype) or any(not e.variables.isdisjoint(spans_of(op, inner)) for e in bounds):
+            return None
+        tiles, values = self._tiles(used)
+        within = []
+        for n, axis in enumerate(along):
+            var = Var(f"index{n}", "axis", INDEX, *axis.var.bounds)
+            within.append(replace(axis.changed(lambda e: substitute(e, values)), var=var, reduced=True))
+        read = substitute(load, values | {old.var: new.var for old, new in zip(along, within, strict=True)})
+        assert isinstance(read, Load)
+        extents = zip(read.indices, self.program.by_name[load.buffer].shape, strict=True)
+        inside = all_of(test for index, extent in extents for test in (less(-1, index), less(index, extent)))
+        # One minimum gives both: the greatest is minus the least of the negatives.
+        side, element = whole_axis("side", ZERO, const(2)), cast(INDEX, read)
+        value = select(inside, select(equal(side.var, 0), element, -element), identity("min", "int64"))
+        name = self._add(f"{load.buffer}_bounds", "int64", [*tiles, side, *within], value, "min")
+        least, negated = (cast(INDEX, Load(name, (*values, const(n)), "int64")) for n in (0, 1))
+        least, negated = (minimum(x, 2**61) for x in (least, negated))  # an empty tile's must not overflow a sum
+        return least, -negated
+
+    def listed(self, loop: For, needed: Expr) -> tuple[Expr, Expr]:
+        """The number of steps for which `needed` holds, and the step for each value of the loop's variable."""
+        (*tiles, _), values = self._tiles(needed.variables | {loop.var})
+        outer = [var for var in values if var is not loop.var]
+        position, earlier = whole_axis("position", ZERO, loop.stop + 1), whole_axis("step", ZERO, loop.stop, True)
+        counted = call("and", less(earlier.var, position.var), substitute(needed, values | {loop.var: earlier.var}))
+        before = self._add(
+            f"{loop.var.name}_before", "int32", [*tiles, position, earlier], select(counted, ONE, ZERO), "add"
+        )
+        # The n-th step needed comes after all those with no more than n needed up to and including them.
+        number = whole_axis("number", ZERO, loop.stop)
+        through = cast(INDEX, Load(before, (*(axis.var for axis in tiles), earlier.var + 1), "int32"))
+        steps = self._add(
+            f"{loop.var.name}_steps",
+            "int32",
+            [*tiles, number, earlier],
+            select(less(number.var, through), ZERO, ONE),
+            "add",
+        )
+        count, step = (
+            cast(INDEX, Load(name, (*outer, at), "int32")) for name, at in ((before, loop.stop), (steps, loop.var))
+        )
+        return minimum(maximum(count, 0), loop.stop), minimum(maximum(step, 0), loop.var.high)
