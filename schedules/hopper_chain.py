@@ -120,9 +120,7 @@ def schedule_chain(s: Schedule, chain: Chain, tiles: list[Loop], loop: Loop) -> 
         s.pipeline(held, 2)  # so that the next tile's rows arrive early
     s.pipeline(streams, min(2 + room(*staged) * 2 // s.shared_bytes(streams), 4))
 
-    loader, math, most = REGISTERS[warpgroups]
-    if warpgroups == 2 and columns // 2 + extent(s, second.k) * 3 // 4 <= most - 32:
-        loader, math = 40, 232  # a loader that follows tables needs the room
+    loader, math, _ = REGISTERS[warpgroups]
     s.specialize([held, *streams], "loader", 4, loader)
     s.specialize([first, *staged, second.tail], "math", 4 * warpgroups, math)
     delayed, in_turns = s.choose(

@@ -34,7 +34,7 @@ def localize(unit: Unit) -> Unit:
             values[axis.var] = local.start + (ZERO if local.size is ONE else local.var)
             axes.append(local)
         target = Load(op.name, tuple(axis.var for axis in op.spatial), unit.storage.buffers[op.name].dtype)
-        task = Task(**{f.name: getattr(op, f.name) for f in fields(op)} | {"axes": tuple(axes)}, target=target)
+        task = replace(Task(**{f.name: getattr(op, f.name) for f in fields(op)}, target=target), axes=tuple(axes))
         task = task.changed(lambda e: rewrite_loads(substitute(e, values), from_origin))
         return [
             replace(task, target=from_origin(task.target) or task.target, zeroed=tuple(sorted(zeroed.get(op.name, ()))))

@@ -7,7 +7,7 @@ from functools import reduce
 from tilesched.frontend.stages import whole_axis
 from tilesched.ir.contraction import unwidened
 from tilesched.ir.dtypes import canonical, is_float, is_narrow
-from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Var, cast, const, select
+from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Var, cast, const, select, wrap
 from tilesched.ir.program import Buffer, Operation, Program
 from tilesched.ir.rewrite import rewrite_loads
 from tilesched.ir.text import unique
@@ -84,7 +84,7 @@ def extract_operand(program: Program, stage: Stage) -> tuple[Program, Stage]:
     for n in reversed(range(len(factors))):
         partner, rest = (
             unwidened(factors[n]),
-            reduce(Expr.__mul__, factors[:n] + factors[n + 1 :], const(1, op.value.dtype)),
+            reduce(Expr.__mul__, [wrap(1, op.value), *factors[:n], *factors[n + 1 :]]),
         )
         if isinstance(partner, Load) and is_narrow(partner.dtype) and partner.variables & spatial - rest.variables:
             break

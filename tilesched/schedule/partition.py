@@ -61,9 +61,7 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
         return [replace(op, value=rewrite(op.value, marked))]
 
     if not any(masks(op, op.value) for op, _ in operations(loop.body)):
-        raise Refusal(
-            f"no operation in {handle.name} has a mask, or an edge that could become one. Move the mask in with compute_at."
-        )
+        raise Refusal(f"no operation in {handle.name} has a mask or a ragged edge. Move the mask in with compute_at.")
     needed: Expr = TRUE
     if all(program.by_name[name].memory != "global" for name in inside):
         needed = reduce(lambda a, b: call("or", a, b), dict.fromkeys(map(matters, carried)))

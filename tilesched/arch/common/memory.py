@@ -1,9 +1,11 @@
 """Ordinary loads and stores of one element, or of two neighbours."""
 
+from collections.abc import Sequence
+
 from tilesched.arch.common.numbers import half, reinterpret
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import is_float, is_narrow, size_of
-from tilesched.ir.expr import TRUE, Expr, Load, all_of, cast, const, divides, less
+from tilesched.ir.expr import TRUE, Expr, Load, Value, all_of, cast, const, divides, less
 from tilesched.ir.thread import u32
 
 _REGISTER = {1: "uint16", 2: "uint16", 4: "uint32", 8: "uint64"}  # PTX has no 8-bit registers
@@ -20,7 +22,7 @@ def starts_a_pair(site: Site, access: Load) -> bool:
 
 
 def is_inside(site: Site, access: Load) -> Expr:
-    shape = site.storage.shapes.get(access.buffer, site.storage.buffers[access.buffer].shape)
+    shape: Sequence[Value] = site.storage.shapes.get(access.buffer, site.storage.buffers[access.buffer].shape)
     extents = zip(access.indices, shape, strict=True)
     return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
 

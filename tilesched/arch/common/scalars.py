@@ -140,7 +140,7 @@ class Scalars:
             case Call("tanh", (x,), "float32"):
                 return numbers.tanh(self.code, at(x))
             case Call("div", (x, Const(divisor)), "float32") if self.task and 2.0**-100 < abs(divisor) < 2.0**100:
-                return at(x) * (1 / divisor)
+                return at(x) * (1 / float(divisor))
             case Call("div", (x, y), "float32") if self.task and self._loads(y) and y.variables < e.variables:
                 reciprocal = const(1, "float32") / y  # many points share it
                 self._shared.add(reciprocal)
