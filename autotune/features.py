@@ -12,9 +12,9 @@ from tilesched.arch.target import WARPGROUP
 from tilesched.ir.contraction import contraction
 from tilesched.ir.dtypes import is_float, size_of
 from tilesched.ir.evaluate import FUNCTIONS, evaluate
-from tilesched.ir.expr import Call, Expr, Var, counter
+from tilesched.ir.expr import Call, Expr, Var, const, counter
 from tilesched.ir.program import For, Operation, Path, Program, operations
-from tilesched.ir.rewrite import loads, walk
+from tilesched.ir.rewrite import loads, rewrite_loads, walk
 from tilesched.lower.grid import position
 from tilesched.schedule.schedule import Schedule
 
@@ -71,6 +71,11 @@ def profiles(schedule: Schedule, sizes: Mapping[str, int]) -> list[Profile]:
     program = schedule.program
     values = {var: sizes.get(var.name, 1) for var in program.signature.variables}
     return [_Counter(schedule, values, list(operations([node]))).profile for node in program.body]
+
+
+def _outside_reads(e: Expr) -> frozenset[Var]:
+    """The variables that move a window; those that only look its position up in a table mostly find the same."""
+    return rewrite_loads(e, lambda load: const(0, load.dtype)).variables
 
 
 def _cost(e: Expr) -> int:
@@ -147,13 +152,13 @@ class _Counter:
             p.thread_accesses += points * (entry.issuer == "each" and not op.combiner)
             p.store_stages = self.program.by_name[op.sources[0]].stages if entry.issuer == "thread" else 0
         for load in (x for x in op.reads if self.program.by_name[x.buffer].memory == "global"):
-            starts = {v for axis in op.axes if axis.var in load.variables for v in axis.start.variables}
+            starts = {v for axis in op.axes if axis.var in load.variables for v in _outside_reads(axis.start)}
             amount = math.prod(n for var, n in sizes.items() if var in load.variables) * size_of(load.dtype) * repeats
             peers = math.prod(self.trips[x.var] for x in self.grid if x.kind == "cluster" and x.var not in starts)
             p.loaded_bytes += amount
             p.fetched_bytes += amount / (peers if entry.multicasts else 1)
             p.memory_bytes += self.traffic(load.buffer, amount, starts)
-            p.thread_accesses += min(points, 4 * amount) * (entry.issuer == "each")
+            p.thread_accesses += min(points, amount) * (entry.issuer == "each")
             if entry.completion == "barrier":
                 p.stages, p.swizzle = result.stages, min(p.swizzle, 128 if result.swizzle is None else result.swizzle)
                 p.overlaps = all(reader.role != op.role for reader in self.program.readers(op.name))

@@ -21,8 +21,8 @@ _NODES = {
     "le": tirx.LE,
     "eq": tirx.EQ,
     "ne": tirx.NE,
-    "and": tirx.And,
-    "or": tirx.Or,
+    "and": tirx.BitwiseAnd,  # `&&` and `||` become branches, and operands have no effects to skip
+    "or": tirx.BitwiseOr,
     "not": tirx.Not,
     "bitand": tirx.BitwiseAnd,
     "bitor": tirx.BitwiseOr,

@@ -106,6 +106,10 @@ class Scalars:
         if key not in self._done:
             value = self._compute(e, point, guard)
             worth_naming = e in self._shared and isinstance(value, Call) and value.dtype not in (INDEX, "bool")
+            # What a tensor says of the whole tile would otherwise be worked out again at every point.
+            worth_naming |= (
+                isinstance(value, Call) and bool(self._loads(e)) and e.variables.isdisjoint(point.coordinates)
+            )
             self._done[key] = self.code.let("t", value) if worth_naming else value
         return self._done[key]
 
