@@ -71,7 +71,7 @@ def _overlaps(window: tuple[Axis, ...], box: Box, values: Values) -> Any:
 
 def _add_reads(program: Program, body: Body, values: Values, boxes: dict[str, Box]) -> None:
     for op, path in operations(body):
-        for load in op.reads:
+        for load in (*op.reads, *loads(*(loop.stop for loop in path))):
             buffer = program.by_name[load.buffer]
             if buffer.memory != "global" or load.buffer not in program.operations:
                 continue

@@ -47,7 +47,13 @@ def rewrite(e: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
 
 
 def rewrite_loads(e: Expr, change: Callable[[Load], Expr | None]) -> Expr:
-    return rewrite(e, lambda node: change(node) if isinstance(node, Load) else None)
+    """Each load is changed once, even where its parent then simplifies to the new load."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(e):
+        rebuilt = with_children(node, [done[child] for child in node.children])
+        is_load = isinstance(node, Load)
+        done[node] = (change(rebuilt) if is_load and isinstance(rebuilt, Load) else None) or rebuilt
+    return done[e]
 
 
 def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
