@@ -6,6 +6,7 @@ from tilesched.arch.catalogue import select_instruction
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.target import BLOCK_WARPS, WARPGROUP, Target
 from tilesched.ir.program import Program, Role
+from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage, check_count
 
 # PTX ISA, "setmaxnreg".
@@ -36,10 +37,24 @@ def specialize(
             f"a register budget is a multiple of 8 from 24 to 256, for whole warpgroups of {WARPGROUP} warps; "
             f"{name} asks for {registers} in {warps} warps."
         )
-    known = next((other for other in program.roles if other.name == name), role)
+    role = replace(role, name=unique(name, _other_roles_elsewhere(program, stages, role)))
+    known = next((other for other in program.roles if other.name == role.name), role)
     if known != role:
         raise Refusal(f"the role {name} already has {known.warps} warps and registers={known.registers}.")
     for stage in stages:
         op = stage.operation(program)
-        program = program.replaced(op, replace(op, role=name))
+        program = program.replaced(op, replace(op, role=role.name))
     return replace(program, roles=tuple(dict.fromkeys((*program.roles, role)))), None
+
+
+def _other_roles_elsewhere(program: Program, stages: list[Stage], role: Role) -> list[str]:
+    """The roles of another size that only other loop nests use. Each launch has warps of its own."""
+    nests = {loop.var for stage in stages for loop in program.paths[stage.operation(program).name][:1]}
+    beside = {
+        program.operations[name].role
+        for name, path in program.paths.items()
+        if not (nests and path) or path[0].var in nests
+    }
+    return [
+        other.name for other in program.roles if other.name not in beside and other != replace(role, name=other.name)
+    ]
