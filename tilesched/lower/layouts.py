@@ -8,11 +8,11 @@ from tilesched.arch.target import THREAD_REGISTERS
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import ONE, ZERO, Load, const, counter
 from tilesched.ir.layout import WARP_SIZE, RegisterLayout, coalesced_layout
-from tilesched.ir.program import Alloc, Axis, Statement, transform
+from tilesched.ir.program import Alloc, Axis, Body, Statement, transform
 from tilesched.ir.rewrite import rewrite_loads
 from tilesched.ir.task import Task
 from tilesched.ir.text import unique
-from tilesched.lower.unit import Unit, blaming, role_of
+from tilesched.lower.unit import Unit, blaming, role_of, tasks_in
 
 
 def infer_layouts(unit: Unit) -> Unit:
@@ -20,7 +20,20 @@ def infer_layouts(unit: Unit) -> Unit:
     inference.seed()
     inference.propagate()
     body = transform(unit.body, lambda node: inference.resolve(node) if isinstance(node, Task) else None)
-    return replace(unit, body=body, storage=replace(inference.storage, packed=frozenset(inference.packed)))
+    storage = replace(inference.storage, packed=frozenset(inference.packed))
+    return replace(unit, body=_unrolled_alike(body), storage=storage)
+
+
+def _unrolled_alike(body: Body) -> Body:
+    """A piece that unrolling has left without registers to read is still written by the warps that write the rest."""
+    known = {(task.name, *task.sizes): task.layout for task in tasks_in(body) if task.layout and not task.combiner}
+
+    def adopt(task: Statement) -> list[Statement] | None:
+        if isinstance(task, Task) and not task.layout and not task.combiner:
+            return [replace(task, layout=known.get((task.name, *task.sizes)))]
+        return None
+
+    return transform(body, adopt)
 
 
 class _Inference:
