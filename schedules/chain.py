@@ -7,6 +7,7 @@ from tilesched.arch.instruction import Unfit
 from tilesched.arch.sm90.feeding import matrix_axes
 from tilesched.errors import ScheduleError
 from tilesched.ir.contraction import contraction, is_matrix_product
+from tilesched.ir.expr import ONE, Expr
 from tilesched.ir.program import Program
 from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.plain import is_view
@@ -75,6 +76,19 @@ def find_chain(s: Schedule, first: str, second: str) -> Chain:
     readers = {reader.name for name in between for reader in s.program.readers(name)} - {*between, matmul.tail.name}
     rows = {name: _row_axes(s, name, matmul) for name in s.program.operations if name in readers}
     return Chain(Stage(first), s.axes(first)[depth], matmul, between, rows)
+
+
+def check_aligned(s: Schedule, chain: Chain) -> None:
+    """Once the chain is fused, each stage must read the tiles before it as they lie in the registers."""
+    for name in chain.between:
+        tile = s.program.operations[name].spatial
+        for reader in s.program.readers(name):
+            windows: dict[Expr, Expr] = {axis.var: axis.start for axis in reader.axes}
+            for load in (load for load in reader.reads if load.buffer == name):
+                if any(
+                    a.size is not ONE and windows.get(i) is not a.start for a, i in zip(tile, load.indices, strict=True)
+                ):
+                    raise ScheduleError(f"{reader.name} rearranges the elements of {name}.")
 
 
 def _is_look_through(s: Schedule, name: str) -> bool:

@@ -3,7 +3,7 @@
 from tilesched.errors import ScheduleError
 from tilesched.schedule.plain import tile_remaining
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.chain import find_chain, product_pairs
+from tilesched.schedules.chain import check_aligned, find_chain, product_pairs
 from tilesched.schedules.hopper_chain import fuse_chain, schedule_chain
 from tilesched.schedules.hopper_matmul import schedule_matmul
 from tilesched.schedules.structure import expose_products, find_matmul, inline_elementwise
@@ -26,7 +26,9 @@ def _try_chain(s: Schedule, first: str, second: str) -> None:
     trial = s.copy()
     try:
         chain = find_chain(trial, first, second)
-        schedule_chain(trial, chain, *fuse_chain(trial, chain))
+        tiles, loop = fuse_chain(trial, chain)
+        check_aligned(trial, chain)
+        schedule_chain(trial, chain, tiles, loop)
     except ScheduleError:
         return
     s.restore(trial)

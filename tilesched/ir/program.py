@@ -207,7 +207,17 @@ class Program:
 
     def is_padded(self, name: str) -> bool:
         """Whether a stage holds values beyond its edge, on which its readers rely."""
-        return name in self.operations and not all(axis.limits for axis in self.operations[name].spatial)
+        axes = self.operations[name].spatial if name in self.operations else ()
+        return not all(
+            any(at_most(limit, extent) for limit in axis.limits)
+            for axis, extent in zip(axes, self.by_name[name].shape, strict=False)
+        )
+
+    def outlives(self, op: Operation, loop: For) -> bool:
+        """Whether `op` writes a piece in each iteration of `loop`, and the pieces are needed after it."""
+        paths = (self.paths[reader.name] for reader in self.readers(op.name))
+        read_later = any(loop.var not in [outer.var for outer in path] for path in paths)
+        return not op.is_carried_by(loop) and (read_later or self.by_name[op.name].memory == "global")
 
     def is_output(self, name: str) -> bool:
         return any(tensor.name == name for tensor in self.signature.outputs)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilesched.ir.dtypes import is_float
 from tilesched.ir.expr import Call, Const, Expr, Load, call, const, equal, select
 from tilesched.ir.program import For, Operation, Program
-from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute, walk
 from tilesched.ir.text import listing, show, unique
 from tilesched.schedule.handles import Loop, Refusal, Stage
 from tilesched.schedule.placement import compute_at, expanded
@@ -47,6 +47,8 @@ def _from(load: Load, name: str) -> Load:
 def _check_position(program: Program, op: Operation, loop: For) -> None:
     if op.combiner != "add" or len(op.reduced) != 1 or not is_float(program.by_name[op.name].dtype):
         raise Refusal(f"{op.name} is not a sum of floats over one axis; no repair is known for other reductions.")
+    if op.repair:
+        raise Refusal(f"{op.name} already runs online.")
     around = [outer.var for outer in program.path_to(loop)[:-1]]
     if [outer.var for outer in program.paths[op.name]] != around or program.by_name[op.name].memory != "register":
         raise Refusal(f"{op.name} must be in registers, unsplit, right beside {loop.var.name}. Use compute_at first.")
@@ -70,7 +72,7 @@ def _dependence(program: Program, op: Operation, loop: For) -> tuple[Operation, 
         raise Refusal(f"the terms of {op.name} must share one element of a maximum that {loop.var.name} steps through.")
     maximum, own = maxima[accesses[0].buffer], op.reduced[0]
     first = substitute(maximum.reduced[0].start, {loop.var: const(0)})
-    if first is not own.start or not set(own.limits) <= set(maximum.reduced[0].limits):
+    if first is not own.start or set(own.limits) != set(maximum.reduced[0].limits):
         raise Refusal(f"{op.name} and {maximum.name} must reduce over the same range.")
     rate = _rate(value, accesses[0])
     if rate is None or not 0 < rate < math.inf:
@@ -78,16 +80,27 @@ def _dependence(program: Program, op: Operation, loop: For) -> tuple[Operation, 
             f"no repair is known for {op.name}: its terms must be exp(x - {show(accesses[0])}) times factors "
             f"that are free of {maximum.name}."
         )
+    _check_bounded(op, value, maximum, accesses[0])
     return maximum, accesses[0], rate
 
 
-def _slope(e: Expr, r: Load) -> float | None:
+def _check_bounded(op: Operation, value: Expr, maximum: Operation, r: Load) -> None:
+    """A running maximum bounds only what it has seen. Any other exponent may overflow, or be lost in a repair."""
+    x = substitute(
+        maximum.value, dict(zip((axis.var for axis in maximum.axes), (*r.indices, op.reduced[0].var), strict=True))
+    )
+    while isinstance(x, Call) and x.op == "cast" and x not in walk(value):
+        x = x.args[0]
+    for power in (e.args[0] for e in walk(value) if isinstance(e, Call) and e.op in ("exp", "exp2")):
+        if (slope := _slope(power, r)) and not math.isclose(_slope(power, x) or 0, -slope):
+            raise Refusal(f"the terms of {op.name} must subtract {maximum.name} from {show(x)}, whose maximum it is.")
+
+
+def _slope(e: Expr, r: Expr) -> float | None:
     """The derivative by `r`, if that is a constant."""
-    if r not in loads(e):
-        return 0
+    if e is r or r not in walk(e):
+        return float(e is r)
     match e:
-        case Load():
-            return 1 if e is r else None
         case Call("cast", (inner,), dtype) if is_float(dtype):
             return _slope(inner, r)
         case Call("add" | "sub" as op, (a, b)):

@@ -48,6 +48,8 @@ def pad_edge(program: Program, loop: For) -> Program:
     """If minus infinity in one stage idles every reduction, put that beyond the edge, and test it nowhere else."""
     ops = [node for node in loop.body if isinstance(node, Operation)]
     carried = [op for op in program.operations.values() if loop in program.paths[op.name] and op.is_carried_by(loop)]
+    if any(program.outlives(op, loop) for op in ops):
+        return program
     for first in ops if carried and all(op in ops for op in carried) else ():
         axis, buffer = _stepping(first, loop), program.by_name[first.name]
         if first.combiner or not axis or not axis.edges or (buffer.dtype, buffer.memory) != ("float32", "register"):

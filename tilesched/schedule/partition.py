@@ -63,7 +63,7 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
     if not any(masks(op, op.value) for op, _ in operations(loop.body)):
         raise Refusal(f"no operation in {handle.name} has a mask or a ragged edge. Move the mask in with compute_at.")
     needed: Expr = TRUE
-    if all(program.by_name[name].memory != "global" for name in inside):
+    if not any(program.outlives(program.operations[name], loop) for name in inside):
         needed = reduce(lambda a, b: call("or", a, b), dict.fromkeys(map(matters, carried)))
     body = transform(loop.body, mark)
     count, step = _range(loop, needed) or tables.listed(loop, needed)

@@ -78,6 +78,10 @@ def compute_at(program: Program, stage: Stage, loop: Loop) -> tuple[Program, Non
     op, buffer = _intermediate(program, stage), stage.buffer(program)
     readers = [reader.name for reader in program.readers(op.name)]
     scope = scope_of(program, loop, op.name, readers)
+    for reader in program.readers(op.name):
+        is_repair = reader.repair and op.name in [load.buffer for load in loads(reader.repair)]
+        if is_repair and len(scope) > len(program.paths[op.name]):
+            raise Refusal(f"{op.name} repairs {reader.name} once in each step of its maximum, and must stay there.")
     buffer = replace(buffer, memory="register") if buffer.memory == "global" else buffer
     return insert_for(program.replaced(op), op, buffer, readers, scope), None
 
@@ -111,6 +115,10 @@ def merge_loops(program: Program, first: Loop, second: Loop) -> tuple[Program, L
     for op, _ in operations(body[start + 1 : stop + 1]):
         if needed := [source for source in op.sources if source in written]:
             raise Refusal(f"{op.name} needs all of {listing(needed)} first. Use compute_at or online_reduce.")
+    passed = {op.name for op, _ in operations(body[start + 1 : stop + 1])}
+    for op, _ in operations([body[start]]):
+        if overwritten := [source for source in op.sources if source in passed]:
+            raise Refusal(f"{op.name} must read all of {listing(overwritten)} before that changes.")
     earlier, later = sorted(loops, key=body.index)
     kept = loops[0].var
     merged = For((*assign(earlier.body, {earlier.var: kept}), *assign(later.body, {later.var: kept})), kept, later.stop)
