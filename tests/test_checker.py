@@ -7,13 +7,13 @@ import pytest
 
 import tilesched as ts
 from tests.emulator import Fault, run
-from tests.support import TARGET, assert_matches, inputs_for, widened
+from tests.support import TARGET, assert_matches, by_rule, inputs_for, widened
 from tilesched.ir.program import transform
-from tilesched.ir.sync import Advance, Arrive, Drain, Fence, Sync, Wait
+from tilesched.ir.sync import Advance, Arrive, Drain, Fence, Sync, Turn, Wait
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.expand import expand
 from tilesched.lower.passes import lower
-from tilesched.schedules import gemm
+from tilesched.schedules import attention, gemm
 
 
 @cache
@@ -112,3 +112,14 @@ def test_the_emulator_passes_what_is_right(feed):
 def test_the_emulator_catches(name):
     with pytest.raises((Fault, AssertionError)):
         emulated(*FAULTS[name][:2])
+
+
+@pytest.mark.parametrize("action", ["open", "pass"])
+def test_a_dropped_turn_is_caught(action):
+    s = by_rule(attention(1, 1, 128, 32, kv_length=256))
+    unit = lower(s.program, s.target, "attention")[0].unit
+    faulty = without(Turn, action=action)(unit)
+    with pytest.raises(ts.ScheduleError, match=r"deadlock.*the turn"):
+        check_synchronisation(faulty)
+    with pytest.raises(Fault):
+        run(s.program, [expand(faulty)], *inputs_for(s.operator))

@@ -98,6 +98,13 @@ REFUSALS = [
     ("hoist_factors", "not a sum", tiled, lambda x: ("C",)),
     ("hoist_factors", "already split", tiled, lambda x: ("P",)),
     ("hoist_factors", "every factor", unscheduled("dense"), lambda x: ("T_matmul_NT",)),
+    ("extract_operand", "in no loop yet", tiled, lambda x: ("P",)),
+    ("fold_scale", "no float32 intermediate", tiled, lambda x: ("P",)),
+    ("online_reduce", "right beside ko", tiled, lambda x: ("P", x.ko)),
+    ("partition_loop", "has a mask", tiled, lambda x: (x.ko,)),
+    ("merge_loops", "side by side", tiled, lambda x: (x.io, x.jo)),
+    ("delay", "Use tensorize first", tiled, lambda x: ("P", x.a)),
+    ("take_turns", "Use tensorize first", tiled, lambda x: ("P",)),
     ("round_to", "only an elementwise float32", tiled, lambda x: ("P", "float16")),
 ]
 

@@ -9,7 +9,7 @@ from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs
 from tilesched.codegen.build import completed
 from tilesched.lower.passes import lower
 
-COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16}
+COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 6}
 every_case = pytest.mark.parametrize(("kind", "seed"), [(kind, n) for kind in COUNTS for n in range(COUNTS[kind])])
 generate = cache(random_schedules.generate)
 
@@ -29,7 +29,7 @@ def test_every_step_keeps_the_meaning(kind, seed):
     case = generate(kind, seed)
     s = ts.Schedule(case.schedule.operator, TARGET)
     for step in case.schedule.trace.to_json():
-        assert_matches(ts.interpret(s.replay([step]), *case.inputs), case.expected)
+        assert_matches(ts.interpret(s.replay([step]), *case.inputs), case.expected, case.tolerance)
 
 
 @every_case
@@ -50,7 +50,7 @@ def test_generated_code(kind, seed, execute):
             "cannot be synchronised" not in words or "More pipeline stages" in words
         )
     else:
-        assert_matches(execute(case.schedule, *case.inputs), case.expected)
+        assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 
 
 @pytest.mark.parametrize("kind", COUNTS)
