@@ -125,7 +125,7 @@ GRAPHS = {
 }
 OPERATORS = {name: lambda outputs=outputs: graph(outputs) for name, outputs in GRAPHS.items()} | {
     "head size 512": lambda: graph(lambda X, V, *_: attended(X * 0.25, V), dim=512),
-    "float32": lambda: graph(lambda X, V, *_: times(topi.nn.softmax(X), V), dtype="float32"),
+    "float32": lambda: graph(lambda X, V, *_: times(topi.nn.softmax(X), V), dtype="float32", keys=24),
     "as many keys as columns": lambda: graph(lambda X, V, *_: times(half(R := topi.nn.relu(X)), V) + R, keys=DIM),
 }
 

@@ -6,7 +6,7 @@ from tvm import te
 
 import tilesched as ts
 from tests.emulator import emulate
-from tests.near_attention import OPERATORS, inputs_of
+from tests.near_attention import OPERATORS, attended, graph, inputs_of
 from tests.support import TARGET, assert_matches, axis, by_rule
 from tilesched.schedule.handles import Loop
 from tilesched.schedules import attention
@@ -168,3 +168,11 @@ def test_graphs_near_attention(name):
     s = by_rule(operator := OPERATORS[name]())
     inputs = inputs_of(operator)
     assert_matches(emulate(s, *inputs), ts.interpret(operator, *inputs), 2.0**-6)
+
+
+@pytest.mark.parametrize("by", [0.5, -0.5])
+def test_a_scale_given_at_the_call(by):
+    scale = te.var("by", "float32")
+    s = by_rule(operator := graph(lambda X, V, *_: attended(te.compute(X.shape, lambda i, j: X[i, j] * scale), V)))
+    inputs = inputs_of(operator)
+    assert_matches(emulate(s, *inputs, by=by), ts.interpret(operator, *inputs, by=by), 2.0**-6)

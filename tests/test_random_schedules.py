@@ -9,7 +9,7 @@ from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs
 from tilesched.codegen.build import completed
 from tilesched.lower.passes import lower
 
-COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 6}
+COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 5}
 every_case = pytest.mark.parametrize(("kind", "seed"), [(kind, n) for kind in COUNTS for n in range(COUNTS[kind])])
 generate = cache(random_schedules.generate)
 

@@ -78,6 +78,10 @@ def compute_at(program: Program, stage: Stage, loop: Loop) -> tuple[Program, Non
     op, buffer = _intermediate(program, stage), stage.buffer(program)
     readers = [reader.name for reader in program.readers(op.name)]
     scope = scope_of(program, loop, op.name, readers)
+    if any(x.buffer == op.name for other in program.loops.values() for x in loads(other.stop)):
+        raise Refusal(f"a loop takes its extent from {op.name}.")
+    if left := {var.name for var in op.value.variables - {x.var for x in scope} if var.kind == "loop"}:
+        raise Refusal(f"{op.name} tests its mask for each step of {listing(sorted(left))}, and must stay inside.")
     for reader in program.readers(op.name):
         is_repair = reader.repair and op.name in [load.buffer for load in loads(reader.repair)]
         if is_repair and len(scope) > len(program.paths[op.name]):
