@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tilesched.ir.dtypes import INDEX
+from tilesched.ir.dtypes import INDEX, is_integer
 from tilesched.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Load, Value, Var, cast, const, wrap
 from tilesched.ir.program import Body, For, If, Let, Nest, Statement, descend
 from tilesched.ir.text import unique
@@ -112,9 +112,8 @@ class Code:
         """Evaluate `value` here, once. `bounds` may say more about its range than it shows."""
         if isinstance(value, Const | Var) and bounds is None:
             return value
-        var = Var(
-            self._name(hint), "temporary", value.dtype, *(bounds or (value.bounds if value.dtype == INDEX else (0, 1)))
-        )
+        known = value.bounds if is_integer(value.dtype) else (0, 1)
+        var = Var(self._name(hint), "temporary", value.dtype, *(bounds or known))
         self.add(Let(var, value))
         return var
 
