@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from tilesched.errors import ScheduleError
 from tilesched.ir.contraction import contraction
+from tilesched.ir.expr import Call
 from tilesched.ir.rewrite import walk
 from tilesched.schedule.handles import Axis, Loop, Stage
 from tilesched.schedule.schedule import Schedule
@@ -49,9 +50,8 @@ def fuse_chain(s: Schedule, chain: Chain) -> tuple[list[Loop], Loop]:
     step = s.choose("step", steps_for(rows, warpgroups))
 
     # Two neighbouring blocks can share what they stream, unless a mask gives them different steps.
-    masked = any(
-        getattr(e, "op", None) == "select" for name in chain.between for e in walk(s.program.operations[name].value)
-    )
+    values = [s.program.operations[name].value for name in chain.between]
+    masked = any(isinstance(e, Call) and e.op == "select" for e in walk(*values))
     blocks = s.choose("cluster", [1] if masked or m <= rows else [2, 1])
 
     # Row results, such as a log-sum-exp, are tiled alike and join the same loops.
@@ -131,12 +131,19 @@ def schedule_chain(s: Schedule, chain: Chain, tiles: list[Loop], loop: Loop) -> 
     if in_turns:
         s.take_turns([first, second.product])
 
-    # Where a mask makes tiles unequal, bands of the other axes walk from short tiles to long ones and back,
-    # so that each block gets a like share of both.
-    if len(tiles) == len(s.axes(second.tail)):
-        s.cluster(tiles.pop())
-    uneven = tiles[-1].find(s.program).var in loop.find(s.program).stop.variables
-    *others, last = tiles
+    _spread(s, tiles, loop, paired=len(tiles) == len(s.axes(second.tail)))
+
+
+def _spread(s: Schedule, tiles: list[Loop], loop: Loop, paired: bool) -> None:
+    """Hand the tiles to persistent blocks.
+
+    Where a mask makes them unequal, bands of the other axes walk from short tiles to long ones and back, so that
+    each block gets a like share of both.
+    """
+    if paired:
+        s.cluster(tiles[-1])
+    *others, last = tiles[:-1] if paired else tiles
+    uneven = last.find(s.program).var in loop.find(s.program).stop.variables
     while len(others) > 1:
         others[:2] = [s.fuse(others[0], others[1])]
     s.bind([*others, last])

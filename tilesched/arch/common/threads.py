@@ -24,6 +24,7 @@ from tilesched.ir.expr import (
     const,
     equal,
     less,
+    linear,
     minimum,
     product,
     select,
@@ -42,8 +43,9 @@ def reduces_across_lanes(op: Operation) -> bool:
     if not op.reduced or op.reduced[-1].size.high < WARP_SIZE // 2:
         return False
     wide = [axis.var for axis in op.spatial if axis.size is not ONE]
-    along = [x for x in op.reads if x.indices and op.reduced[-1].var in x.indices[-1].variables]
-    return any(not wide or wide[-1] in x.variables for x in along)
+    steps = [(x, linear(x.indices[-1])[0]) for x in op.reads if x.indices]
+    along = [(x, step) for x, step in steps if step.get(op.reduced[-1].var) == 1]
+    return any(not wide or (wide[-1] in x.variables and step.get(wide[-1]) != 1) for x, step in along)
 
 
 def _emit(task: Task, site: Site) -> None:
