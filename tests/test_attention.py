@@ -375,3 +375,15 @@ def test_a_long_sequence_needs_no_workspace(torch):
     for end in (16, 32776, 65536):
         expected = attend(q[:, :, end - 16 : end], k[:, :, :end], v[:, :, :end], causal=True)
         assert_close(found[:, :, end - 16 : end], expected.output, expected.magnitude)
+
+
+@pytest.mark.parametrize("dim", range(32, 257, 8))
+def test_every_head_size_fuses(dim):
+    assert_fused(by_rule(attention(2, 3, 300, dim, kv_length=500, causal=True)), 300, 500)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", range(32, 257, 8))
+def test_every_head_size_on_the_gpu(dim):
+    kernel = build_quietly(by_rule(attention(2, 3, 300, dim, kv_length=500, causal=True)))
+    assert ts.check(kernel).evidence == "executed"

@@ -163,3 +163,15 @@ def test_transposed_result_through_shared_memory(execute):
     s.cache_write("C", "shared")
     assert ".trans" in ts.build(s).ptx
     check(execute, s, lambda a, b: linear(a, b).T)
+
+
+def test_an_instruction_wider_than_a_threads_launch_registers_is_refused():
+    s = ts.Schedule(gemm(192, 256, 64), "sm_90a")
+    s.bind(tile := s.split(s.axes("C")[0], 192)[0])
+    s.compute_at("P", tile)
+    loads = [s.cache_read(name, "shared") for name in "AB"]
+    s.tensorize("P", "wgmma")
+    s.specialize(loads, "loader", 4, 32)
+    s.specialize("P", "math", 12, 160)
+    with pytest.raises(ts.ScheduleError, match=r"needs 154 registers.* only the 128"):
+        ts.build(s)

@@ -176,3 +176,13 @@ def test_a_scale_given_at_the_call(by):
     s = by_rule(operator := graph(lambda X, V, *_: attended(te.compute(X.shape, lambda i, j: X[i, j] * scale), V)))
     inputs = inputs_of(operator)
     assert_matches(emulate(s, *inputs, by=by), ts.interpret(operator, *inputs, by=by), 2.0**-6)
+
+
+def test_a_partitioned_mask_and_its_step_table_stay_where_they_are():
+    steps = by_rule(operator := attention(1, 1, 512, 64, documents=True)).trace.to_json()
+    s = ts.Schedule(operator, "sm_90a").replay(steps[: [step[0] for step in steps].index("partition_loop") + 1])
+    *_, tile, step = s.loops("X")
+    with pytest.raises(ts.ScheduleError, match="compute_at: X tests its mask for each step"):
+        s.compute_at("X", tile)
+    with pytest.raises(ts.ScheduleError, match="compute_at: a loop takes its extent"):
+        s.compute_at(f"{step.name}_before", tile)
