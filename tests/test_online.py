@@ -184,5 +184,6 @@ def test_a_partitioned_mask_and_its_step_table_stay_where_they_are():
     *_, tile, step = s.loops("X")
     with pytest.raises(ts.ScheduleError, match="compute_at: X tests its mask for each step"):
         s.compute_at("X", tile)
+    s.compute_at(f"{step.name}_steps", tile)
     with pytest.raises(ts.ScheduleError, match="compute_at: a loop takes its extent"):
         s.compute_at(f"{step.name}_before", tile)
