@@ -12,9 +12,10 @@ import numpy as np
 from tvm import te
 
 import tilesched as ts
-from tests.attention_reference import attend
+from tests.random_attention import random_attention, random_softmax
+from tests.small_graphs import DTYPES, GRAPHS
 from tests.support import TARGET, assert_matches, axis, by_rule, f32, inputs_for, multiplied, on_gpu, widened
-from tilesched.schedules import attention, gemm
+from tilesched.schedules import gemm
 
 
 @dataclass(frozen=True)
@@ -43,115 +44,6 @@ def attempt(primitive, *arguments, **keywords):
 
 
 # Graphs for ordinary threads. Each returns its inputs, its output, and the same in NumPy.
-
-
-def broadcast_and_transpose(m, n, k, dtype):
-    A, B, c = (te.placeholder(shape, dtype, name) for shape, name in (((m, n), "A"), ((n, m), "B"), ((n,), "c")))
-    T = te.compute((m, n), lambda i, j: f32(A[i, j]) * 2 + f32(c[j]), "T")
-    C = te.compute((m, n), lambda i, j: (T[i, j] - f32(B[j, i])).astype("float16"), "C")
-    return [A, B, c], C, lambda a, b, c: a * 2 + c - b.T
-
-
-def product(m, n, k, dtype):
-    A, B, r = te.placeholder((m, k), dtype, "A"), te.placeholder((k, n), dtype, "B"), axis(k)
-    P = te.compute((m, n), lambda i, j: te.sum(f32(A[i, r]) * f32(B[r, j]), axis=r), "P")
-    return [A, B], te.compute((m, n), lambda i, j: te.max(P[i, j], -5.0), "C"), lambda a, b: np.maximum(a @ b, -5)
-
-
-def centred_rows(m, n, k, dtype):
-    A, r, q = te.placeholder((m, n), dtype, "A"), axis(n), axis(n)
-    peak = te.compute((m,), lambda i: te.max(f32(A[i, r]) - 9, axis=r), "peak")
-    E = te.compute((m, n), lambda i, j: f32(A[i, j]) - peak[i], "E")
-    total = te.compute((m,), lambda i: te.sum(E[i, q], axis=q), "total")
-
-    def reference(a):
-        e = a - (a - 9).max(1, keepdims=True)
-        return e * e.sum(1, keepdims=True)
-
-    return [A], te.compute((m, n), lambda i, j: E[i, j] * total[i], "C"), reference
-
-
-def stencil(m, n, k, dtype):
-    A, W, r = te.placeholder((m, n), dtype, "A"), te.placeholder((3,), dtype, "W"), axis(3)
-    padded = te.compute(
-        (m, n + 2), lambda i, j: te.if_then_else(te.all(j >= 1, j <= n), f32(A[i, j - 1]), 1.0), "padded"
-    )
-
-    def reference(a, w):
-        return sum(np.pad(a, ((0, 0), (1, 1)), constant_values=1)[:, t : t + n] * w[t] for t in range(3))
-
-    return [A, W], te.compute((m, n), lambda i, j: te.sum(padded[i, j + r] * f32(W[r]), axis=r), "C"), reference
-
-
-def two_reduced_axes(m, n, k, dtype):
-    A, r, q = te.placeholder((3, m, k), dtype, "A"), axis(3, "r"), axis(k)
-    T = te.compute(A.shape, lambda b, i, j: f32(A[b, i, j]) + 1, "T")
-    return [A], te.compute((m,), lambda i: te.sum(T[r, i, q], axis=[r, q]), "C"), lambda a: (a + 1).sum((0, 2))
-
-
-def reversed_and_repeated(m, n, k, dtype):
-    A = te.placeholder((m, n), dtype, "A")
-    T = te.compute((m, n), lambda i, j: f32(A[i, j]) + f32(i), "T")
-
-    def reference(a):
-        return (a + np.arange(m)[:, None])[::-1].repeat(2, axis=1)
-
-    return [A], te.compute((m, 2 * n), lambda i, j: T[m - 1 - i, j // 2], "C"), reference
-
-
-def running_sum(m, n, k, dtype):
-    A = te.placeholder((m, n), dtype, "A")
-
-    def prefix(i, j):
-        r = axis(j + 1)
-        return te.sum(f32(A[i, r]), axis=r)
-
-    S = te.compute((m, n), prefix, "S")
-    return [A], te.compute((m, n), lambda i, j: S[i, j] * 2, "C"), lambda a: a.cumsum(1) * 2
-
-
-def gather(m, n, k, dtype):
-    A, at = te.placeholder((7, n), dtype, "A"), te.placeholder((m,), "int32", "at")
-    T = te.compute((m, n), lambda i, j: f32(A[at[i] + 3, j]), "T")
-    return [A, at], te.compute((m, n), lambda i, j: T[i, j] + 1, "C"), lambda a, at: a[at + 3] + 1
-
-
-def ragged_rows(m, n, k, dtype):
-    A, length = te.placeholder((m, 19, n), dtype, "A"), te.placeholder((m,), "int32", "length")
-    T = te.compute(A.shape, lambda i, r, j: f32(A[i, r, j]) + 1, "T")
-
-    def total(i, j):
-        r = axis(length[i] * 3 + 9)
-        return te.sum(T[i, r, j], axis=r)
-
-    S = te.compute((m, n), total, "S")
-
-    def reference(a, length):
-        return ((a + 1) * (np.arange(19) < length[:, None] * 3 + 9)[..., None]).sum(1) * 2
-
-    return [A, length], te.compute((m, n), lambda i, j: S[i, j] * 2, "C"), reference
-
-
-def bare_product(m, n, k, dtype):
-    A, B, r = te.placeholder((m, k), dtype, "A"), te.placeholder((n, k), dtype, "B"), axis(k)
-    return [A, B], te.compute((m, n), lambda i, j: te.sum(f32(A[i, r]) * f32(B[j, r]), axis=r), "C"), np.inner
-
-
-GRAPHS = [
-    ragged_rows,
-    bare_product,
-    broadcast_and_transpose,
-    product,
-    centred_rows,
-    stencil,
-    two_reduced_axes,
-    reversed_and_repeated,
-    running_sum,
-    gather,
-]
-
-
-DTYPES = ["float32", "float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "float64", "int64"]
 
 
 def _tile_output(s, dice):
@@ -396,118 +288,9 @@ def rule(dice):
     return Case(s, inputs, expected)
 
 
-def _random_mask(dice, depth=2):
-    """A function of `te` or `np`, a query, a key, and the tensors `ids`, `ends` and `flags`."""
-    a, b, c = dice.pick(-70, -3, 0, 1, 20, 64, 150), dice.pick(2, 7, 50, 64), dice.pick(3, 40, 100)
-    if depth and dice.chance(0.55):
-        f, g = _random_mask(dice, depth - 1), _random_mask(dice, depth - 1)
-        return dice.pick(lambda *x: f(*x) & g(*x), lambda *x: f(*x) | g(*x), lambda *x: ~f(*x))
-
-    def same(x, y):
-        return (x <= y) & (x >= y) if isinstance(x, np.ndarray) else x.equal(y)
-
-    return dice.pick(
-        lambda xp, i, j, *_: j <= i + a,
-        lambda xp, i, j, *_: 2 * j > 3 * i + a,
-        lambda xp, i, j, *_: i + j < a + c,
-        lambda xp, i, j, *_: j >= a,
-        lambda xp, i, j, *_: i > a,
-        lambda xp, i, j, *_: i * j < a * c,
-        lambda xp, i, j, *_: xp.abs(i - j + a) < c,
-        lambda xp, i, j, *_: (j - a) // c <= i // b,
-        lambda xp, i, j, *_: (i - j) % c < b,
-        lambda xp, i, j, *_: same(j, i + a),
-        lambda xp, i, j, *_: same(i // b, j // c),
-        lambda xp, i, j, *_: same(j // c % 2, 0),
-        lambda xp, i, j, ids, ends, flags: same(ids[j], ends[i] // c),
-        lambda xp, i, j, ids, ends, flags: ids[j] > 1,
-        lambda xp, i, j, ids, ends, flags: j < ends[i],
-        lambda xp, i, j, ids, ends, flags: j >= ends[0] + a,
-        lambda xp, i, j, ids, ends, flags: flags[i, j],
-        lambda xp, i, j, ids, ends, flags: flags[i // b, j // c],
-    )
-
-
-def _lengths(dice):
-    """Queries and keys, and the same as they are declared."""
-    if dice.chance(0.25):
-        return (dice.pick(0, 1, 70, 140), dice.pick(0, 1, 64, 200)), (te.var("m"), te.var("n"))
-    return [(dice.pick(1, 40, 64, 136, 200), dice.pick(1, 24, 128, 200, 270))] * 2
-
-
-def _random_attention(dice, rng):
-    (m, n), declared = _lengths(dice)
-    heads, kv_heads = dice.pick((1, 1), (1, 1), (2, 1), (2, 2))
-    options = {
-        "layout": dice.pick("bhld", "blhd"),
-        "scale": dice.pick(None, 0.25, -0.125),
-        "causal": dice.pick(False, False, True, "top_left"),
-        "window": dice.pick(None, None, None, 1, 50),
-        "softcap": dice.pick(None, None, None, 3.0),
-    }
-    flags = {name: dice.chance(0.2) for name in ("alibi", "bias", "sinks", "documents")}
-    if flags["documents"]:
-        n, declared = m, declared[:1] * 2
-    shape = {"kv_heads": kv_heads, "kv_length": declared[1], "value_dim": dice.pick(None, 8, 48), "dtype": "float16"}
-    lse = dice.chance(0.4)
-    operator = attention(1, heads, declared[0], dice.pick(16, 24, 32), lse=lse, **shape, **options, **flags)
-    inputs = _normal_inputs(operator, rng, m, n)
-    if flags["documents"]:
-        inputs["documents"] = np.sort(rng.integers(0, 3, (1, m), "int32"))
-    if flags["alibi"]:
-        inputs["slopes"] /= 64
-    q, k, v, *_ = inputs.values()
-    expected = attend(q, k, v, **dict([*inputs.items()][3:]), **options)
-    return operator, inputs, (expected.output, expected.lse) if lse else expected.output
-
-
-def _normal_inputs(operator, rng, m, n):
-    signature = operator.signature
-    values = signature.named({var.name: {"m": m, "n": n}[var.name] for var in signature.variables})
-    return {t.name: rng.standard_normal(t.shape_at(values)).astype(t.dtype) for t in signature.inputs}
-
-
-def _random_softmax(dice, rng):
-    """As a textbook has it, so a row that is all masked is NaN."""
-    (m, n), (rows, keys) = _lengths(dice)
-    mask, form, dim = _random_mask(dice), dice.randrange(5), dice.pick(16, 32)
-    Q, K, V = (te.placeholder((x, dim), "float16", name) for x, name in ((rows, "Q"), (keys, "K"), (keys, "V")))
-    extras = [((keys,), "int32", "ids"), ((rows,), "int32", "ends"), ((rows, keys), "bool", "flags")]
-    extras = [te.placeholder(*declaration) for declaration in extras]
-
-    def masked(where, kept, x, lowest):
-        return [
-            lambda: where(kept, x * 0.25, lowest),
-            lambda: where(~kept, lowest, x * 0.25),
-            lambda: where(kept, x, lowest) * 0.25,
-            lambda: x * 0.25 + where(kept, 0.0, lowest),
-            lambda: where(kept, x * 0.25, -30.0),
-        ][form]()
-
-    def logit(i, j):
-        return masked(te.if_then_else, mask(te, i, j, *extras), S[i, j], te.const(-np.inf, "float32"))
-
-    d, r, q, p = axis(dim, "d"), axis(keys, "j"), axis(keys, "j"), axis(keys, "j")
-    S = te.compute((rows, keys), lambda i, j: te.sum(f32(Q[i, d]) * f32(K[j, d]), axis=d), "S")
-    X = te.compute(S.shape, logit, "X")
-    peak = te.compute((rows,), lambda i: te.max(X[i, r], axis=r), "peak")
-    E = te.compute(S.shape, lambda i, j: te.exp(X[i, j] - peak[i]), "E")
-    total = te.compute((rows,), lambda i: te.sum(E[i, q], axis=q), "total")
-    T = te.compute(Q.shape, lambda i, e: te.sum(f32(E[i, p].astype("float16")) * f32(V[p, e]), axis=p), "T")
-    C = te.compute(Q.shape, lambda i, e: (T[i, e] / total[i]).astype("float16"), "C")
-    inputs = _normal_inputs(operator := ts.Operator([Q, K, V, *extras], [C]), rng, m, n)
-    inputs["ids"], inputs["ends"] = (np.sort(rng.integers(0, top, x, "int32")) for top, x in ((4, n), (n + 1, m)))
-    inputs["flags"] = (rng.random((m, n)) < dice.pick(0.5, 1)) & (np.arange(n) // 64 != dice.randrange(3))
-    q, k, v, *tensors = widened(inputs.values())
-    x = masked(np.where, mask(np, *np.indices((m, n)), *tensors) if m else np.ones((m, n), bool), q @ k.T, -np.inf)
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(x - x.max(1, keepdims=True, initial=-np.inf))
-        return operator, inputs, weights @ v / weights.sum(1, keepdims=True)
-
-
 def fused_attention(dice):
     """The default rule, with random choices, on attention with random options or a random mask."""
-    declare = dice.pick(_random_attention, _random_softmax)
+    declare = dice.pick(random_attention, random_softmax)
     operator, inputs, expected = declare(dice, np.random.default_rng(dice.getrandbits(32)))
     s = by_rule(operator, chooser=lambda name, options: dice.choice(options))
     return Case(s, list(inputs.values()), expected, 2.0**-7)

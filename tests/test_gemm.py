@@ -105,6 +105,13 @@ def test_cluster_of_four_over_eight_rows(execute):
     check(execute, by_hand(gemm(8, 128, 320), 64, 64, cluster=4)[0], linear)
 
 
+def test_cluster_of_four_over_eight_rows_at_full_size():
+    """Run where there is a GPU; elsewhere it is assembled, and its schedule interpreted."""
+    kernel = ts.build(by_hand(gemm(8, 8192, 8192), 64, 64, cluster=4)[0])
+    assert kernel.report().launches[0].cluster == 4
+    ts.check(kernel)
+
+
 @pytest.mark.parametrize(("layout", "n", "k"), [("nt", 16, 21), ("nn", 21, 16)])
 def test_rows_that_tma_cannot_address(layout, n, k, execute):
     s = by_rule(operator := gemm(20, n, k, "float16", layout))

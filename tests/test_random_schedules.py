@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 import tilesched as ts
-from tests import random_schedules
+from tests import random_schedules, small_graphs
 from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs_for, widened
 from tilesched.codegen.build import completed
 from tilesched.lower.passes import lower
@@ -99,11 +99,11 @@ def tile_that_unrolling_leaves_unread(s):
 @pytest.mark.parametrize(
     ("graph", "write"),
     [
-        (random_schedules.bare_product, interleaved_tiles),
-        (random_schedules.bare_product, interleaved_tiles_with_a_cache),
-        (random_schedules.bare_product, tile_widened_again),
-        (random_schedules.ragged_rows, extent_read_beyond_the_last_row),
-        (random_schedules.stencil, tile_that_unrolling_leaves_unread),
+        (small_graphs.bare_product, interleaved_tiles),
+        (small_graphs.bare_product, interleaved_tiles_with_a_cache),
+        (small_graphs.bare_product, tile_widened_again),
+        (small_graphs.ragged_rows, extent_read_beyond_the_last_row),
+        (small_graphs.stencil, tile_that_unrolling_leaves_unread),
     ],
 )
 def test_rare_schedule(graph, write, execute):
