@@ -1,5 +1,6 @@
-"""What a matrix product's `dtype` may name: an element type, tf32, or a block-scaled format."""
+"""What a matrix product's `dtype` may name: an element type, tf32, or a block-scaled format; and its `scales`."""
 
+import re
 from dataclasses import dataclass, replace
 
 from tilesched.errors import ArgumentError
@@ -43,3 +44,26 @@ def format_of(dtype: object) -> Format:
     if not is_float(element) and element not in ("int8", "uint8"):
         raise ArgumentError(f"gemm multiplies floats, int8 and uint8, not {element}.")
     return Format(element)
+
+
+Block = tuple[int | None, int | None]
+"""How many rows, and how many neighbours along the sum, share a scale. None means all."""
+
+_BLOCKS: dict[str, Block] = {"tensor": (None, None), "row": (1, None)}
+
+
+def scale_blocks(scales: object, own: Format) -> list[Block]:
+    """Those of A and of B, or none."""
+    if own.scale and scales:
+        raise ArgumentError("A block-scaled format has its own scales, so leave out scales=.")
+    if own.scale or not scales:
+        return [(1, own.block)] * 2 * bool(own.scale)
+
+    def block(text: str) -> Block | None:
+        found = re.fullmatch("([1-9][0-9]{0,8})x([1-9][0-9]{0,8})", text)
+        return (int(found[1]), int(found[2])) if found else _BLOCKS.get(text)
+
+    named = [block(text.strip()) for text in str(scales).lower().split("+")]
+    if len(named) > 2 or None in named:
+        raise ArgumentError(f"scales must be tensor, row, a block such as 1x128, or two joined by +; got {scales!r}.")
+    return [found for found in (named[0], named[-1]) if found]

@@ -19,7 +19,7 @@ CATALOGUE = {
     entry.name: entry
     for entry in (
         *TCGEN05_MMA,
-        WGMMA,
+        *WGMMA,
         *MMA_SYNC,
         TMEM_COPY,
         TMEM_LOAD,

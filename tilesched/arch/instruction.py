@@ -44,6 +44,8 @@ class Kind:
     """Operands need not be contiguous along K."""
     scale: str | None = None
     block: int = 1
+    longest_sum: int | None = None
+    """Its accumulator keeps fewer bits than its type, so rules add it to a true one after so many terms."""
 
     def takes(self, product: Contraction, program: Program) -> bool:
         types = {product.a.dtype, product.b.dtype}

@@ -9,7 +9,7 @@ from tilesched.ir.program import Axis, Operation, Program
 
 @dataclass(frozen=True)
 class Contraction:
-    """`sum over k of a[batch, m, k] * b[batch, n, k]`. `a` is the operand that the result's rows index."""
+    """`sum over k of a[batch, m, k] * b[batch, n, k]`. `a` is the operand that the instruction's rows index."""
 
     a: Load
     b: Load
@@ -75,7 +75,7 @@ def _between(op: Operation, a: Load, b: Load) -> Contraction:
         return tuple(axis for axis in op.spatial if axis.var in operand.variables - other.variables)
 
     m, n = only(a, b), only(b, a)
-    if m and n and op.axes.index(m[-1]) > op.axes.index(n[-1]):
+    if m and n and (op.axes.index(m[-1]) > op.axes.index(n[-1])) != op.swapped:
         a, b, m, n = b, a, n, m
     return Contraction(a, b, tuple(axis for axis in op.spatial if axis not in m + n), m, n, op.reduced)
 

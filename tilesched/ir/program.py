@@ -81,6 +81,8 @@ class Operation(Statement):
     delayed_after: str | None = None
     """Issue it in its loop's next iteration, after the operation named. This and `in_turns` change no result."""
     in_turns: bool = False
+    swapped: bool = False
+    """The tensor cores take the product's columns as their rows."""
 
     @property
     def spatial(self) -> tuple[Axis, ...]:

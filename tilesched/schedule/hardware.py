@@ -13,14 +13,18 @@ from tilesched.schedule.handles import Refusal, Stage, check_count
 _BUDGETS = range(24, 257, 8)
 
 
-def tensorize(program: Program, target: Target, stages: list[Stage], instruction: str) -> tuple[Program, None]:
+def tensorize(
+    program: Program, target: Target, stages: list[Stage], instruction: str, swapped: bool | None = None
+) -> tuple[Program, None]:
     for stage in stages:
         op = stage.operation(program)
         try:
-            entry = select_instruction(instruction, op, program, target)
+            entry = select_instruction(instruction, new := replace(op, swapped=bool(swapped)), program, target)
         except Unfit as reason:
             raise Refusal(f"{op.name} cannot use {instruction}: {reason}") from None
-        program = program.replaced(op, replace(op, instruction=entry.name))
+        if swapped and not entry.kind:
+            raise Refusal(f"{op.name} is no matrix product, so it has no operands to swap.")
+        program = program.replaced(op, replace(new, instruction=entry.name))
     return program, None
 
 

@@ -22,6 +22,7 @@ from tilesched.schedule import (
     memories,
     online,
     overlap,
+    partial,
     partition,
     placement,
     slack,
@@ -39,7 +40,7 @@ StageLike = Any
 PRIMITIVES = frozenset(
     "choose split reorder fuse unroll bind cluster persist rasterize compute_at compute_inline cache_read cache_write "
     "swizzle pipeline tensorize specialize hoist_factors round_to extract_operand fold_scale online_reduce "
-    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum".split()
+    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack".split()
 )
 
 
@@ -203,6 +204,11 @@ class Schedule:
         """Compute into "shared", "register" or "tmem", in the stage returned. `stage` becomes a copy from there."""
         return self._apply(staging.cache_write, self.target, self.stage(stage), memory)
 
+    def repack(self, stage: StageLike, readers: StageLike = None, order: Sequence[int] | None = None) -> Stage:
+        """Let `readers` read a copy of a whole tensor whose rows are aligned, with its dimensions in `order`."""
+        chosen = None if readers is None else self._stages(readers)
+        return self._apply(staging.repack, self.stage(stage), readers=chosen, order=_plain(order))
+
     def set_memory(self, stages: StageLike, memory: str) -> None:
         """Keep the tiles of on-chip stages in "shared", "register" or "tmem"."""
         self._apply(memories.set_memory, self.target, self._stages(stages), memory)
@@ -216,14 +222,20 @@ class Schedule:
         self._apply(memories.swizzle, self._stages(stages), _plain(width))
 
     def pipeline(self, stages: StageLike, depth: int) -> None:
-        """Give buffers in shared memory or TMEM `depth` stages, so that their writer can run ahead of their readers."""
+        """Give buffers `depth` stages, so that their writer can run ahead of their readers.
+
+        An accumulator in registers can have two. Its role then exists twice, and the two take tiles in turn.
+        """
         self._apply(memories.pipeline, self.target, self._stages(stages), _plain(depth))
 
     # Instructions and warps
 
-    def tensorize(self, stages: StageLike, instruction: str) -> None:
-        """Do a copy with "tma", "cp.async" or "tcgen05", or a matrix product with "wgmma", "tcgen05" or "mma.sync"."""
-        self._apply(hardware.tensorize, self.target, self._stages(stages), instruction)
+    def tensorize(self, stages: StageLike, instruction: str, swapped: bool = False) -> None:
+        """Do a copy with "tma", "cp.async" or "tcgen05", or a matrix product with "wgmma", "tcgen05" or "mma.sync".
+
+        With `swapped`, the product's columns are the instruction's M, and its rows the N, which can be as few as 8.
+        """
+        self._apply(hardware.tensorize, self.target, self._stages(stages), instruction, swapped=bool(swapped) or None)
 
     def specialize(
         self, stages: StageLike, role: str, warps: int = 4, registers: int | None = None, replicas: int = 1
@@ -246,6 +258,15 @@ class Schedule:
         self._apply(overlap.take_turns, self._stages(stages))
 
     # Arithmetic
+
+    def rfactor(self, axis: Axis, factor: int) -> Stage:
+        """Reduce each run of `factor` along `axis` by itself, in the stage returned, whose first axis counts the runs.
+
+        The stage that `axis` belongs to then combines those results, in their order.
+        """
+        if not isinstance(axis, Axis):
+            raise ScheduleError(f"rfactor: expected a reduced axis from s.axes(stage), but got {_described(axis)}.")
+        return self._apply(partial.rfactor, axis, _plain(factor))
 
     def online_reduce(self, stages: StageLike, loop: Loop) -> None:
         """Move sums into the loop of the maximum that they depend on, repairing them whenever that grows."""

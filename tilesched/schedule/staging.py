@@ -1,11 +1,12 @@
-"""Primitives that pass data through a copy in on-chip memory."""
+"""Primitives that pass data through a copy."""
 
 from dataclasses import replace
 
 from tilesched.arch.target import Target
 from tilesched.frontend.stages import whole_axis
 from tilesched.ir.contraction import contraction, kind_of
-from tilesched.ir.expr import ZERO, Load, counter
+from tilesched.ir.dtypes import is_packed, size_of
+from tilesched.ir.expr import ZERO, Load, ceildiv, counter
 from tilesched.ir.program import Body, Buffer, For, Memory, Operation, Program, assign, common_path, operations
 from tilesched.ir.regions import written_exactly
 from tilesched.ir.rewrite import loads, rewrite_loads
@@ -13,6 +14,8 @@ from tilesched.ir.text import listing, unique
 from tilesched.schedule.handles import Loop, Refusal, Stage
 from tilesched.schedule.memories import on_chip
 from tilesched.schedule.placement import insert_for, scope_of
+
+_ROW_ALIGNMENT = 128  # bytes: a line of the cache
 
 
 def _staging_buffer(program: Program, like: Buffer, memory: Memory, readers: list[Operation]) -> Buffer:
@@ -77,6 +80,39 @@ def _after_its_source(program: Program, name: str) -> Program:
     body = path[-1].body if path else program.body
     earlier = [n for n in body[: body.index(copy)] if any(op.name in copy.sources for op, _ in operations([n]))]
     return program.replaced(copy).replaced(earlier[-1], earlier[-1], copy) if earlier else program
+
+
+def repack(
+    program: Program, stage: Stage, readers: list[Stage] | None, order: tuple[int, ...] | None
+) -> tuple[Program, Stage]:
+    source = stage.buffer(program)
+    ops = [reader.operation(program) for reader in dict.fromkeys(readers)] if readers else program.readers(source.name)
+    dimensions = tuple(range(len(source.shape)))
+    if source.memory != "global" or not source.shape or is_packed(source.dtype):
+        raise Refusal(f"only a whole tensor of whole bytes can be repacked, and {source} is none.")
+    if not isinstance(order := dimensions if order is None else order, tuple) or sorted(order, key=repr) != [
+        *dimensions
+    ]:
+        raise Refusal(f"the order must name each of the {len(dimensions)} dimensions of {source.name} once, from 0.")
+    if not ops or any(source.name not in (x.buffer for x in loads(op.value)) or program.paths[op.name] for op in ops):
+        raise Refusal(f"the readers must read {source.name}, and be in no loop yet.")
+
+    names = _axis_names(source, ops[0])
+    axes = [whole_axis(name, ZERO, extent) for name, extent in zip(names, source.shape, strict=True)]
+    *outer, last = (source.shape[d] for d in order)
+    step = _ROW_ALIGNMENT // size_of(source.dtype)
+    name = unique(f"{source.name}_packed", program.by_name)
+    buffer = Buffer(name, (*outer, ceildiv(last, step) * step), source.dtype)
+    value = Load(source.name, tuple(axis.var for axis in axes), source.dtype)
+
+    def redirect(x: Load) -> Load | None:
+        return Load(name, tuple(x.indices[d] for d in order), x.dtype) if x.buffer == source.name else None
+
+    first = next(node for node in program.body if node in ops)
+    program = program.with_buffer(buffer).replaced(first, Operation(name, tuple(axes[d] for d in order), value), first)
+    for op in ops:
+        program = program.replaced(op, replace(op, value=rewrite_loads(op.value, redirect)))
+    return program, Stage(name)
 
 
 def cache_write(program: Program, target: Target, stage: Stage, memory: str) -> tuple[Program, Stage]:

@@ -1,9 +1,12 @@
 """`wgmma`: warpgroups multiply tiles into an accumulator in their registers."""
 
+from dataclasses import replace
+from functools import partial
+
 from tilesched.arch.common.fragments import WARP_ROWS, accumulator, fragment_layouts, held_operand
-from tilesched.arch.common.matrices import F16, check_size, check_tiles, descriptor, matrices, piece_at
+from tilesched.arch.common.matrices import F8, F16, I8, TF32, check_size, check_tiles, descriptor, matrices, piece_at
 from tilesched.arch.common.numbers import PTX_TYPES
-from tilesched.arch.instruction import Instruction, Queue, Unfit
+from tilesched.arch.instruction import Instruction, Kind, Queue, Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.arch.target import WARPGROUP, WORKING_REGISTERS
 from tilesched.ir.expr import TRUE, ZERO, Expr, Load, call, const, divides
@@ -12,15 +15,21 @@ from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.task import Task
 from tilesched.ir.text import show
 
-M, K, N_STEP, LARGEST_N = 64, 16, 8, 256
+M, N_STEP, LARGEST_N = 64, 8, 256
+_TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
 _SWIZZLE_MODE = {0: 0, 128: 1, 64: 2, 32: 3}  # PTX ISA, "Matrix Descriptor Format"
 
 
-def _accepts(op: Operation, program: Program) -> None:
-    x = check_tiles(op, program, F16, "register")
+def column_step(kind: Kind, columns: int) -> int:
+    """PTX ISA, "Matrix Shape": wide integer products come in coarser steps."""
+    return N_STEP * (1 + (kind.result == "int32" and columns > 32))
+
+
+def _accepts(kind: Kind, op: Operation, program: Program) -> None:
+    x = check_tiles(op, program, kind, "register")
     check_size(x.m, "M", M)
-    check_size(x.n, "N", N_STEP, LARGEST_N)
-    check_size(x.k, "K", K)
+    check_size(x.n, "N", column_step(kind, x.sizes[1]), LARGEST_N)
+    check_size(x.k, "K", x.step)
 
 
 def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
@@ -32,7 +41,7 @@ def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, 
     return fragment_layouts(task, storage, warps)
 
 
-def _emit(task: Task, site: Site) -> None:
+def _emit(kind: Kind, task: Task, site: Site) -> None:
     x, results, held = matrices(task), accumulator(task, site), held_operand(task, site)
     rows, columns, depth = x.sizes
     if columns // 2 + WORKING_REGISTERS > site.launch_registers:
@@ -43,12 +52,13 @@ def _emit(task: Task, site: Site) -> None:
         )
 
     def described(operand: Load, outer: Axis, at: Expr, step: int) -> tuple[Expr, int]:
-        piece = piece_at(site, operand, outer, x.k, {outer.var: at, x.k.var: const(step)}, K)
+        piece = piece_at(site, operand, outer, x.k, {outer.var: at, x.k.var: const(step)}, x.step)
         mode = _SWIZZLE_MODE[piece.swizzle] << 62
         return descriptor(piece.start, piece.leading // 16, piece.stride, mode), int(piece.transposed)
 
-    opcode = f"wgmma.mma_async.sync.aligned.m{M}n{columns}k{K}.f32.{PTX_TYPES[x.a.dtype]}.{PTX_TYPES[x.b.dtype]}"
-    for step in range(0, depth, K):
+    summed = "f32" if task.target.dtype == "float32" else "s32"
+    opcode = f"wgmma.mma_async.sync.aligned.m{M}n{columns}k{x.step}.{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
+    for step in range(0, depth, x.step):
         b_operand, b_order = described(x.b, x.n, ZERO, step)
         for block, row in enumerate(range(0, rows, WARP_ROWS * site.warps)):
             a_operands: list[Expr]
@@ -59,17 +69,16 @@ def _emit(task: Task, site: Site) -> None:
                 a_operands, orders = [a_operand], [a_order, b_order]
             accumulates = TRUE if step else call("not", task.fresh)
             registers = results[block * columns // 2 :][: columns // 2]
-            site.code.ptx(opcode, *registers, *a_operands, b_operand, accumulates, 1, 1, *orders)
+            options = [1, 1] * (summed == "f32") + orders * kind.transposes  # the signs of A and B, and their orders
+            site.code.ptx(opcode, *registers, *a_operands, b_operand, accumulates, *options)
     site.code.ptx("wgmma.commit_group.sync.aligned")
 
 
-WGMMA = Instruction(
-    "wgmma",
-    "wgmma",
-    "warpgroup",
-    _emit,
-    Queue("wgmma", "wgmma.wait_group.sync.aligned", "wgmma.fence.sync.aligned"),
-    _accepts,
-    layouts=_layouts,
-    kind=F16,
+_QUEUE = Queue("wgmma", "wgmma.wait_group.sync.aligned", "wgmma.fence.sync.aligned")
+_KINDS = {"wgmma": F16, "wgmma tf32": TF32, "wgmma f8": replace(F8, longest_sum=128), "wgmma i8": I8}
+WGMMA = tuple(
+    Instruction(
+        name, "wgmma", "warpgroup", partial(_emit, kind), _QUEUE, partial(_accepts, kind), layouts=_layouts, kind=kind
+    )
+    for name, kind in _KINDS.items()
 )
