@@ -1,4 +1,4 @@
-"""4-bit floats, block scales, int8 and tf32: declared, interpreted, and run by ordinary threads."""
+"""4-bit floats, block scales, int8 and tf32: declared, interpreted, and run by ordinary threads and by `wgmma`."""
 
 import pickle
 
@@ -9,7 +9,18 @@ from tvm import te
 
 import tilesched as ts
 from tests.emulator import launch
-from tests.support import TARGET, assert_matches, build_quietly, by_rule, f32, inputs_for, multiplied, widened
+from tests.products import check_product
+from tests.support import (
+    TARGET,
+    assert_matches,
+    build_quietly,
+    by_rule,
+    f32,
+    inputs_for,
+    lowered_to,
+    multiplied,
+    widened,
+)
 from tilesched.autotune.inputs import random_inputs
 from tilesched.autotune.reference import Reference, roundoff
 from tilesched.ir.dtypes import BITS, byte_count, canonical, numpy_type
@@ -124,6 +135,33 @@ def test_unscaled_products(execute, dtype, b_dtype, out_dtype, result):
     found = execute(plain(operator), *inputs)
     assert found.dtype.name == result
     assert_matches(found, np.maximum(a @ b.T + bias, 0))
+
+
+def by_wgmma(operator, columns):
+    s = ts.Schedule(operator, TARGET)
+    s.bind(tiles := [s.split(axis, size)[0] for axis, size in zip(s.axes("C"), (64, columns), strict=True)])
+    s.compute_at("P", tiles[-1])
+    s.split(s.axes("P")[-1], 64)
+    s.tensorize(loads := [s.cache_read(name, "shared") for name in "AB"], "tma")
+    s.tensorize("P", "wgmma")
+    s.pipeline(loads, 2)
+    s.specialize(loads, "loader", 4)
+    return s
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "b_dtype", "columns"),
+    [("tf32", "tf32", None, 40), ("f8", "e4m3", "e5m2", 40), ("i8", "int8", None, 24), ("i8", "uint8", "int8", 48)],
+)
+def test_wgmma_multiplies(execute, kind, dtype, b_dtype, columns):
+    s = by_wgmma(gemm(70, 44, 208, dtype, b_dtype=b_dtype, out_dtype="float32"), columns)
+    assert f"wgmma {kind}" in lowered_to(s)
+    check_product(execute, s, dtype)
+
+
+def test_the_widest_integer_wgmma_stays_asynchronous():
+    kernel = build_quietly(by_wgmma(gemm(512, 512, 512, "int8"), 256))
+    assert "m64n256k32.s32.s8.s8" in kernel.ptx and not kernel.report().warnings
 
 
 @pytest.mark.parametrize(

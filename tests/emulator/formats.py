@@ -9,6 +9,18 @@ from tests.emulator.instructions import FLOATS
 
 _TYPES = FLOATS | {"s8": "int8", "u8": "uint8", "e2m1": ml_dtypes.float4_e2m1fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
 _TF32_BITS = np.uint32(0xFFFFE000)
+_FAMILIES = (
+    (8, "f32", {"tf32"}),
+    (16, "f32", {"f16"}),
+    (16, "f32", {"bf16"}),
+    (32, "f32", {"e4m3", "e5m2"}),
+    (32, "s32", {"s8", "u8"}),
+)
+
+
+def is_family(k, summed, a_kind, b_kind):
+    """Whether `mma.sync` and `wgmma` have a dense product of these."""
+    return any((k, summed) == family[:2] and {a_kind, b_kind} <= family[2] for family in _FAMILIES)
 
 
 @cache

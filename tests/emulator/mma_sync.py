@@ -1,17 +1,9 @@
 """`mma.sync` of 16 rows, 8 columns and 32 bytes of K, and `ldmatrix`, which fetches its fragments."""
 
-from tests.emulator.formats import elements
+from tests.emulator.formats import elements, is_family
 from tests.emulator.memory import require
 from tests.emulator.scalars import gathered, lanes, reader, writer
 from tests.emulator.table import instruction
-
-_FAMILIES = (
-    (8, "f32", {"tf32"}),
-    (16, "f32", {"f16"}),
-    (16, "f32", {"bf16"}),
-    (32, "f32", {"e4m3", "e5m2"}),
-    (32, "s32", {"s8", "u8"}),
-)
 
 
 @instruction(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16")
@@ -36,7 +28,7 @@ def _multiply(operands, k, summed, a_kind, b_kind):
     Lane l has word l % 4 of row l // 4 of A, then that 8 rows down, then both 4 words on. Of B it has words l % 4
     and l % 4 + 4 of column l // 4. Its sums are columns l % 4 * 2 and the next, in row l // 4 and then 8 rows down.
     """
-    exists = any((int(k), summed) == family[:2] and {a_kind, b_kind} <= family[2] for family in _FAMILIES)
+    exists = is_family(int(k), summed, a_kind, b_kind)
     require(exists and len(operands) == 14, f"there is no mma.m16n8k{k} of {a_kind} by {b_kind} into {summed}")
     puts, factors = [writer(x) for x in operands[:4]], [reader(x) for x in operands[4:10]]
     addends = [reader(x) for x in operands[10:]]

@@ -1,19 +1,19 @@
-"""`wgmma` on 16-bit floats. Each warp does its own 16 rows, when it waits for them."""
+"""`wgmma`. Each warp does its own 16 rows, when it waits for them."""
 
 from functools import lru_cache, partial
 
 import numpy as np
 
-from tests.emulator.instructions import decode
+from tests.emulator.formats import elements, is_family
 from tests.emulator.machine import RANK_SHIFT
-from tests.emulator.memory import swizzled
-from tests.emulator.scalars import lanes, reader, uniform
+from tests.emulator.memory import require, swizzled
+from tests.emulator.scalars import lanes, reader, uniform, wrapped
 from tests.emulator.table import instruction
 
 
 @lru_cache(4096)
 def _addresses(descriptor, first, count, transposed):
-    """Of `count` rows (along M or N) by 16 of K. PTX ISA, "Matrix Descriptor Format" and "Canonical Layouts"."""
+    """Of `count` rows (along M or N) by 16 halfwords of K. PTX ISA, "Matrix Descriptor Format" and "Canonical Layouts"."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     assert descriptor >> 46 & 0xFFFF == 0, "a base offset is not modelled"
     swizzle = (0, 128, 64, 32)[descriptor >> 62 & 3]
@@ -31,7 +31,7 @@ def _addresses(descriptor, first, count, transposed):
 
 def _from_shared(warp, descriptor, first, count, transposed):
     addresses = _addresses(descriptor, first, count, transposed) + (warp.block.rank << RANK_SHIFT)
-    return warp.block.shared.read(addresses, 2)
+    return warp.block.shared.read(addresses, 2).astype("uint16")
 
 
 # PTX ISA, "Register Fragments": element e of lane l is in row l // 4 + e // 2 % 2 * 8,
@@ -44,34 +44,41 @@ def _fragments(matrix):
     return matrix.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
 
 
-@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2")
-def _multiply(operands, n, kind):
-    n = int(n)
-    assert n % 8 == 0 and n <= 256
+@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.([fs]32)\.(\w+)\.(\w+)")
+def _multiply(operands, n, k, summed, a_kind, b_kind):
+    """PTX ISA, "wgmma.mma_async": only floats have signs, and only those of 16 bits can be transposed."""
+    n, k = int(n), int(k)
+    step = 16 if summed == "s32" and n > 32 else 8
+    exists = is_family(k, summed, a_kind, b_kind) and n % step == 0 and n <= 256
+    require(exists, f"there is no wgmma.m64n{n}k{k} of {a_kind} by {b_kind} into {summed}")
     accumulator = [(x.buffer, x.indices[0].value) for x in operands[: n // 2]]
     rest = [reader(x) for x in operands[n // 2 :]]
     held = rest[:4] if operands[n // 2].dtype == "uint32" else []
+    assert k == 16 or not held, "narrow fragments are not modelled"
+    names = ["a"] * (not held) + ["b", "accumulates"] + ["a_sign", "b_sign"] * (summed == "f32")
+    names += (["a_transposed"] * (not held) + ["b_transposed"]) * (k == 16)
+    require(len(held) + len(names) == len(rest), f"wgmma of {a_kind} takes {', '.join(names)}")
 
-    def finish(warp, *issued):
+    def finish(warp, b, accumulates, a=None, a_sign=1, b_sign=1, a_transposed=0, b_transposed=0):
         if held:
-            b, accumulates, a_sign, b_sign, b_transposed = issued
             words = np.array([lanes(get(warp.values)) for get in held])
-            a_bits = _matrix(np.stack([words & 0xFFFF, words >> 16], axis=1))
+            a_bits = _matrix(np.stack([words & 0xFFFF, words >> 16], axis=1)).astype("uint16")
         else:
-            a, b, accumulates, a_sign, b_sign, a_transposed, b_transposed = issued
             a_bits = _from_shared(warp, a, warp.number % 4 * 16, 16, a_transposed)
         b_bits = _from_shared(warp, b, 0, n, b_transposed)
-        result = _fragments(decode(a_bits, kind) * (a_sign * b_sign) @ decode(b_bits, kind).T)
+        result = _fragments(elements(a_bits, a_kind) * (a_sign * b_sign) @ elements(b_bits, b_kind).T)
         if accumulates:
             result += np.array([lanes(warp.values[name][r]) for name, r in accumulator])
+        if summed == "s32":
+            result = wrapped(result.astype("int64"), "int32")
         for (name, r), value in zip(accumulator, result, strict=True):
             warp.values[name][r] = value
 
-    def step(warp, mask):
-        issued = [uniform(get(warp.values), mask) for get in rest[len(held) :]]
-        warp.uncommitted["wgmma"].append(partial(finish, warp, *issued))
+    def issue(warp, mask):
+        issued = {name: uniform(get(warp.values), mask) for name, get in zip(names, rest[len(held) :], strict=True)}
+        warp.uncommitted["wgmma"].append(partial(finish, warp, **issued))
 
-    return step
+    return issue
 
 
 @instruction(r"wgmma\.commit_group\.sync\.aligned")

@@ -10,6 +10,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.build import split_host_device_mods
 from tvm.tirx.script import builder as T
 
+from tilesched.codegen import inline
 from tilesched.codegen.names import Names, kernel_symbol
 from tilesched.codegen.scalars import C_FUNCTIONS, Translator, constant, type_of, width
 from tilesched.ir.dtypes import INDEX
@@ -115,6 +116,9 @@ class Builder:
                     self.let(var, value(e, type_of(var)))
                 case Assign(target, e):
                     T.buffer_store(self.scalars.arrays[target.buffer], value(e), [value(target.indices[0])])
+                case Ptx() if inline.is_inline(node):
+                    function, source, arguments = inline.helper(node)
+                    T.evaluate(T.cuda.func_call(function, *map(value, arguments), source_code=source))
                 case Ptx(opcode, operands):
                     T.evaluate(T.ptx[opcode](*map(self.operand, operands)))
                 case Pin(registers):
@@ -174,7 +178,8 @@ def cuda_source(program: ThreadProgram, target_name: str) -> tuple[str, str, lis
         device_module = tirx.transform.LowerIntrin()(device_module)
         source = _printed(device_module, device_target)
     (function,) = device_module.functions.values()
-    start = re.search('__forceinline__ __device__ [^(]* (tvm_builtin_(?!elect_one_sync\\()|pin_)|extern "C"', source)
+    helpers = f"tvm_builtin_(?!elect_one_sync\\()|pin_|{inline.PREFIX}"
+    start = re.search(f'__forceinline__ __device__ [^(]* ({helpers})|extern "C"', source)
     assert start
     return (
         _PRELUDE + source[start.start() :],
