@@ -1,5 +1,6 @@
 """Calling kernels. What is refused before the launch needs no GPU."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from tvm import te, topi
 
 import tilesched as ts
 from tests.support import RULE_TARGET
-from tilesched.runtime import dlpack, driver
+from tilesched.runtime import dlpack, driver, repeat
 from tilesched.runtime.arrays import View
 from tilesched.runtime.binding import check_memory
 from tilesched.runtime.memory import DeviceArray
@@ -207,6 +208,23 @@ def test_a_repeated_call_is_still_checked_for_overlap_and_alignment(kernel, torc
     shifted = torch.cat([a.flatten()[:3], a.flatten()])[3:].view_as(a)
     with pytest.warns(ts.TileschedWarning, match="a copy of A"):
         np.testing.assert_array_equal(kernel(shifted, b, r, out=torch.empty_like(r)).cpu(), expected(*host))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_a_much_repeated_call_still_tells_tensors_apart(kernel, torch, monkeypatch, shortcuts):
+    if not shortcuts:
+        monkeypatch.setattr(repeat, "_shortcut", lambda *_: None)
+    kernel, (a, b, r) = copy.copy(kernel), on_gpu(torch, host := arrays())
+    odd = (b._neg_view(), b.to_sparse(), torch.nested.nested_tensor([b]), b.bfloat16(), b[1:], b.cpu())
+    for n, other in enumerate(odd):
+        with torch.inference_mode(n % 2 == 1):
+            for _ in range(4):
+                np.testing.assert_array_equal(kernel(a, b, r).cpu(), expected(*host))
+            with pytest.raises(ts.ArgumentError):
+                kernel(a, other, r)
+    np.testing.assert_array_equal(kernel(a, torch.cat([b, b], 1)[:, K:], r).cpu(), expected(*host))
 
 
 @pytest.mark.gpu

@@ -58,9 +58,10 @@ class _Torch(Library):
         return array.get_device() if array.is_cuda else None
 
     def view(self, array: Any, stream: int, keep: list[Any]) -> View:
-        if array.layout is not sys.modules["torch"].strided or array.is_neg():
+        if array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
             raise ArgumentError(
-                "A PyTorch tensor must be dense and hold its own values. Call to_dense() or resolve_neg()."
+                "A PyTorch tensor must be dense and hold its own values. "
+                "Call to_dense(), to_padded_tensor() or resolve_neg()."
             )
         return View(array.data_ptr(), tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."))
 
@@ -124,7 +125,8 @@ _BY_MODULE = {"torch": _Torch(), "cupy": _CuPy(), "jax": JAX, "jaxlib": JAX}
 
 def library_of(array: Any, name: str) -> Library:
     for cls in type(array).__mro__:
-        if (library := _BY_MODULE.get(cls.__module__.partition(".")[0])) and hasattr(array, "shape"):
+        library = _BY_MODULE.get(cls.__module__.partition(".")[0])
+        if library and (hasattr(cls, "shape") or hasattr(array, "shape")):  # reading a nested tensor's would raise
             return library
     if isinstance(array, DeviceArray) or hasattr(array, "__dlpack__"):
         return _OTHER

@@ -32,6 +32,7 @@ from tilesched.runtime.repeat import Checked, Repeats
 from tilesched.runtime.report import Report
 
 _REMEMBERED_CALLS = 256
+_SEQUENCES = (list, tuple)
 
 Named = tuple[tuple[str, Any], ...]
 
@@ -73,11 +74,12 @@ class Kernel:
         return f"<Kernel {self.name} for {self.plan.target}, {self.origin}>"
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **scalars: Any) -> Any:
-        outputs = None if out is None else list(out) if isinstance(out, list | tuple) else [out]
-        arrays = inputs if outputs is None else (*inputs, *outputs)
-        key = self._repeats.key(arrays, len(inputs), scalars) if stream is None and outputs != [] else None
-        if key is not None and (result := self._repeats.call(key, arrays)) is not None:
-            return result
+        outputs = None if out is None else [*out] if isinstance(out, _SEQUENCES) else [out]
+        arrays, key = inputs if outputs is None else (*inputs, *outputs), None
+        if stream is None and (out is None or outputs):
+            result, key = self._repeats.call(arrays, len(inputs), scalars)
+            if result is not None:
+                return result
         signature = self.plan.signature
         signature.check_count(len(inputs))
         if outputs is not None and len(outputs) != len(signature.outputs):
@@ -148,7 +150,7 @@ class Kernel:
                 prepared = self._launch_with_workspaces(variant, values := dict(values), device, handle)
             if variant and key is not None:
                 call = Checked((*tensors, *variant.workspaces), views, values, prepared, device)
-                self._repeats.remember(key, call, len(inputs), len(arrays))
+                self._repeats.remember(key, call, len(arrays))
             if wait or any(owner.waits for owner in libraries):
                 driver.call("cuStreamSynchronize", handle)
         return outputs
