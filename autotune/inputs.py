@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import product, zip_longest
+from itertools import combinations, product, zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilesched.errors import ArgumentError
+from tilesched.ir.contraction import sparsity_of
 from tilesched.ir.dtypes import is_float, is_integer, numpy_type, size_of
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Call
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import loads
 from tilesched.ir.signature import Signature, Values, check_dtype, check_shape
+from tilesched.ir.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.text import listing
 
 Sizes = Mapping[str, Any]
@@ -47,7 +49,8 @@ def random_inputs(
     """Normal floats, scales near 1, and small integers that are in range where they are used as indices.
 
     They stand in for the inputs that are not `given`.
-    Wide integers are offsets and labels more often than data, so they ascend along their rows.
+    The metadata of a sparse matrix has ascending positions.
+    Other wide integers are offsets and labels more often than data, so they ascend along their rows.
 
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a tail that jumps, such
     as a comparison, then falls the same way in every schedule. They draw less power, so never time them.
@@ -60,6 +63,9 @@ def random_inputs(
         shape = tensor.shape_at(values)
         count = min(math.prod(shape), _POOL)
         pool: NDArray[Any]
+        if any((x := sparsity_of(op)) and x.metadata.buffer == tensor.name for op in program.readers(tensor.name)):
+            arrays.append(np.resize(_positions(rng, count, tensor.dtype), shape))
+            continue
         if tensor.dtype == "float8_e8m0fnu":  # scales, which are powers of two
             pool = 2.0 ** rng.integers(-1, 2, count)
         elif is_float(tensor.dtype):
@@ -71,6 +77,13 @@ def random_inputs(
         array = np.resize(pool.astype(numpy_type(tensor.dtype)), shape)
         arrays.append(np.sort(array) if is_integer(tensor.dtype) and size_of(tensor.dtype) >= 4 and shape else array)
     return arrays
+
+
+def _positions(rng: np.random.Generator, count: int, dtype: str) -> NDArray[Any]:
+    pairs = np.array(list(combinations(range(GROUP), KEPT)), "uint64")
+    positions = rng.choice(pairs, (count, positions_in(dtype) // KEPT)).reshape(count, positions_in(dtype))
+    shifts = np.arange(positions_in(dtype), dtype="uint64") * POSITION_BITS
+    return np.asarray((positions << shifts).sum(-1)).astype(numpy_type(dtype))
 
 
 def is_unsigned_scale(program: Program, name: str) -> bool:

@@ -1,6 +1,7 @@
 """A few lines of PTX for each feature, written from the PTX ISA and not by the compiler."""
 
 _MMA = "mma.sync.aligned.{}.row.col.{} {{r,r,r,r}}, {{r,r,r,r}}, {{r,r}}, {{r,r,r,r}};"
+_SPARSE = "mma.{}.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {{r,r,r,r}}, {{r,r}}, {{r,r}}, {{r,r,r,r}}, r, 3;"
 _DENSE = "tcgen05.mma.cta_group::1.kind::{} [r], d, d, r, {{r,r,r,r}}, p;"
 _SCALED = "tcgen05.mma.cta_group::1.kind::{}.block_scale.block{} [r], d, d, r, [r], [r], p;"
 
@@ -12,6 +13,8 @@ PROBES = {
     "mma.sync tf32": _MMA.format("m16n8k8", "f32.tf32.tf32.f32"),
     "mma.sync i8": _MMA.format("m16n8k32", "s32.s8.u8.s32"),
     "mma.sync f8": _MMA.format("m16n8k32", "f32.e4m3.e5m2.f32"),
+    "mma.sp standard": _SPARSE.format("sp"),
+    "mma.sp ordered": _SPARSE.format("sp::ordered_metadata"),
     "tma load": "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [r], [d, {r}], [r];",
     "tma store": "cp.async.bulk.tensor.1d.global.shared::cta.tile.bulk_group [d, {r}], [r];",
     "stmatrix": "stmatrix.sync.aligned.m8n8.x1.shared.b16 [r], {r};",
@@ -19,6 +22,7 @@ PROBES = {
     "wgmma tf32": "wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {r,s,t,u}, d, d, p, 1, 1;",
     "wgmma f8": "wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e5m2 {r,s,t,u}, d, d, p, 1, 1;",
     "wgmma i8": "wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.u8 {r,s,t,u}, d, d, p;",
+    "wgmma sparse": "wgmma.mma_async.sp.sync.aligned.m64n8k32.f32.f16.f16 {r,s,t,u}, d, d, r, 1, p, 1, 1, 0, 0;",
     "tcgen05.mma f16": _DENSE.format("f16"),
     "tcgen05.mma tf32": _DENSE.format("tf32"),
     "tcgen05.mma f8": _DENSE.format("f8f6f4"),

@@ -1,8 +1,9 @@
-"""`mma.sync` of 16 rows, 8 columns and 32 bytes of K, and `ldmatrix`, which fetches its fragments."""
+"""`mma.sync` and `mma.sp` of 16 rows, 8 columns and 32 bytes of K, and `ldmatrix`, which fetches their fragments."""
 
 from tests.emulator.formats import elements, is_family
 from tests.emulator.memory import require
 from tests.emulator.scalars import gathered, lanes, reader, writer
+from tests.emulator.sparse import spread
 from tests.emulator.table import instruction
 
 
@@ -42,6 +43,24 @@ def _multiply(operands, k, summed, a_kind, b_kind):
             sums += gathered(addends, warp.values, "float32")
         else:
             sums = sums.astype("int64") + gathered(addends, warp.values, "int64") & 0xFFFFFFFF
+        for put, value in zip(puts, sums, strict=True):
+            put(warp.values, value, mask)
+
+    return step
+
+
+@instruction(r"mma\.sp(::ordered_metadata)?\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\2\.f32")
+def _multiply_sparse(operands, ordered, kind):
+    """PTX ISA, "Matrix Fragments for sparse mma.m16n8k16": A has only the first two words of the dense form."""
+    require(len(operands) == 14, "mma.sp takes d, a, b, c, the metadata and a selector")
+    puts, factors = [writer(x) for x in operands[:4]], [reader(x) for x in operands[4:8]]
+    *addends, metadata = (reader(x) for x in operands[8:13])
+
+    def step(warp, mask):
+        words = gathered(factors, warp.values, "int64").astype("uint32")
+        a = spread(elements(words[:2].reshape(16, 4), kind), metadata(warp.values), operands[13], bool(ordered))
+        b = elements(words[2:].reshape(2, 8, 4).swapaxes(0, 1).reshape(8, 8), kind)
+        sums = (a @ b.T).reshape(2, 32, 2).swapaxes(1, 2).reshape(4, 32) + gathered(addends, warp.values, "float32")
         for put, value in zip(puts, sums, strict=True):
             put(warp.values, value, mask)
 

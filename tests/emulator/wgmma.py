@@ -8,16 +8,18 @@ from tests.emulator.formats import elements, is_family
 from tests.emulator.machine import RANK_SHIFT
 from tests.emulator.memory import require, swizzled
 from tests.emulator.scalars import lanes, reader, uniform, wrapped
+from tests.emulator.sparse import spread
 from tests.emulator.table import instruction
 
 
 @lru_cache(4096)
-def _addresses(descriptor, first, count, transposed):
-    """Of `count` rows (along M or N) by 16 halfwords of K. PTX ISA, "Matrix Descriptor Format" and "Canonical Layouts"."""
+def _addresses(descriptor, first, count, transposed, depth):
+    """Of `count` rows (along M or N) by `depth` halfwords. PTX ISA, "Matrix Descriptor Format", "Canonical Layouts"."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     assert descriptor >> 46 & 0xFFFF == 0, "a base offset is not modelled"
     swizzle = (0, 128, 64, 32)[descriptor >> 62 & 3]
-    row, k = np.arange(first, first + count)[:, None], np.arange(16)
+    row, k = np.arange(first, first + count)[:, None], np.arange(depth)
+    require(transposed or not 0 < swizzle < 2 * depth, "rows that are wider than their swizzle have no layout")
     if transposed and swizzle:
         offset = row * 2 % swizzle + row * 2 // swizzle * leading + k % 8 * swizzle + k // 8 * stride
     elif transposed:
@@ -29,8 +31,8 @@ def _addresses(descriptor, first, count, transposed):
     return swizzled(start + offset, swizzle)
 
 
-def _from_shared(warp, descriptor, first, count, transposed):
-    addresses = _addresses(descriptor, first, count, transposed) + (warp.block.rank << RANK_SHIFT)
+def _from_shared(warp, descriptor, first, count, transposed, depth=16):
+    addresses = _addresses(descriptor, first, count, transposed, depth) + (warp.block.rank << RANK_SHIFT)
     return warp.block.shared.read(addresses, 2).astype("uint16")
 
 
@@ -44,29 +46,37 @@ def _fragments(matrix):
     return matrix.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
 
 
-@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.([fs]32)\.(\w+)\.(\w+)")
-def _multiply(operands, n, k, summed, a_kind, b_kind):
+@instruction(r"wgmma\.mma_async(\.sp)?\.sync\.aligned\.m64n(\d+)k(\d+)\.([fs]32)\.(\w+)\.(\w+)")
+def _multiply(operands, sparse, n, k, summed, a_kind, b_kind):
     """PTX ISA, "wgmma.mma_async": only floats have signs, and only those of 16 bits can be transposed."""
-    n, k = int(n), int(k)
+    n, k = int(n), int(k) // (2 if sparse else 1)
     step = 16 if summed == "s32" and n > 32 else 8
     exists = is_family(k, summed, a_kind, b_kind) and n % step == 0 and n <= 256
     require(exists, f"there is no wgmma.m64n{n}k{k} of {a_kind} by {b_kind} into {summed}")
     accumulator = [(x.buffer, x.indices[0].value) for x in operands[: n // 2]]
     rest = [reader(x) for x in operands[n // 2 :]]
     held = rest[:4] if operands[n // 2].dtype == "uint32" else []
-    assert k == 16 or not held, "narrow fragments are not modelled"
-    names = ["a"] * (not held) + ["b", "accumulates"] + ["a_sign", "b_sign"] * (summed == "f32")
+    assert k == 16 or not (held or sparse), "narrow fragments and narrow sparse products are not modelled"
+    # Like the fragments of A, the metadata is read as late as can be.
+    metadata = rest.pop(len(held) + 1 + (not held)) if sparse else None
+    names = (
+        ["a"] * (not held)
+        + ["b", *["selector"] * bool(sparse), "accumulates"]
+        + ["a_sign", "b_sign"] * (summed == "f32")
+    )
     names += (["a_transposed"] * (not held) + ["b_transposed"]) * (k == 16)
     require(len(held) + len(names) == len(rest), f"wgmma of {a_kind} takes {', '.join(names)}")
 
-    def finish(warp, b, accumulates, a=None, a_sign=1, b_sign=1, a_transposed=0, b_transposed=0):
+    def finish(warp, b, accumulates, a=None, selector=0, a_sign=1, b_sign=1, a_transposed=0, b_transposed=0):
         if held:
             words = np.array([lanes(get(warp.values)) for get in held])
             a_bits = _matrix(np.stack([words & 0xFFFF, words >> 16], axis=1)).astype("uint16")
         else:
             a_bits = _from_shared(warp, a, warp.number % 4 * 16, 16, a_transposed)
-        b_bits = _from_shared(warp, b, 0, n, b_transposed)
-        result = _fragments(elements(a_bits, a_kind) * (a_sign * b_sign) @ elements(b_bits, b_kind).T)
+        rows = elements(a_bits, a_kind)
+        rows = spread(rows, metadata(warp.values), selector) if sparse else rows
+        b_bits = _from_shared(warp, b, 0, n, b_transposed, 32 if sparse else 16)
+        result = _fragments(rows * (a_sign * b_sign) @ elements(b_bits, b_kind).T)
         if accumulates:
             result += np.array([lanes(warp.values[name][r]) for name, r in accumulator])
         if summed == "s32":

@@ -4,6 +4,7 @@ from tilesched.arch.common.threads import THREADS
 from tilesched.arch.instruction import Instruction, Unfit
 from tilesched.arch.sm80.cp_async import CP_ASYNC
 from tilesched.arch.sm80.mma import MMA_SYNC
+from tilesched.arch.sm80.sparse_mma import MMA_SP
 from tilesched.arch.sm90.stmatrix import STMATRIX
 from tilesched.arch.sm90.tma import TMA_LOAD, TMA_STORE
 from tilesched.arch.sm90.wgmma import WGMMA
@@ -21,6 +22,7 @@ CATALOGUE = {
         *TCGEN05_MMA,
         *WGMMA,
         *MMA_SYNC,
+        *MMA_SP,
         TMEM_COPY,
         TMEM_LOAD,
         TMEM_LOAD_MAXIMUM,
@@ -75,7 +77,8 @@ def multipliers(entries: list[Instruction], product: Contraction, program: Progr
     kinds = listing(list(dict.fromkeys(entry.kind.name for entry in entries if entry.kind)))
     scales = "".join(f", with scales of {x.dtype} for each {product.block}" for x in product.scales[:1])
     permission = " Float32 needs Operator(..., tf32=True)." * (product.a.dtype == product.b.dtype == "float32")
-    raise Unfit(f"it multiplies {product.a.dtype} by {product.b.dtype}{scales}; the choice is {kinds}.{permission}")
+    a = "2:4 sparse " * bool(product.sparsity) + product.a.dtype
+    raise Unfit(f"it multiplies {a} by {product.b.dtype}{scales}; the choice is {kinds}.{permission}")
 
 
 def _elsewhere(entries: list[Instruction]) -> str:

@@ -16,6 +16,7 @@ FEATURES = {
     "cp.async": Feature(("sm_80",), "threads copy from global to shared memory without waiting"),
     "mma.sync": Feature(("sm_80",), "warps multiply into registers"),
     "mma.sync f8": Feature(("sm_89",), "the same for 8-bit floats"),
+    "mma.sp": Feature(("sm_80",), "warps multiply a 2:4 sparse matrix into registers"),
     "fp8 conversion": Feature(("sm_89",), "conversions of 8-bit floats; elsewhere they are done on the bits"),
     "tma": Feature(("sm_90",), "one thread copies a box between global and shared memory"),
     "stmatrix": Feature(("sm_90",), "fragments from registers to shared memory"),

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from tilesched.arch.catalogue import multipliers, offered
-from tilesched.arch.common.matrices import check_order
+from tilesched.arch.common.matrices import check_metadata, check_order
 from tilesched.arch.instruction import Instruction, Unfit
 from tilesched.arch.sm80 import cp_async
 from tilesched.arch.sm90 import tma
@@ -61,11 +61,15 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
         ):
             raise Unfit(f"the range of {axis.var.name} varies from one element to the next, or starts below 0.")
     copier = tma if entry.is_asynchronous else cp_async
-    for operand, outer in zip(operands, (m, n), strict=True):
+    if sparse := product.sparsity:
+        check_metadata(sparse, k := sparse.k)
+        if program.by_name[sparse.metadata.buffer].memory == "global":
+            copier.check_addressable(program.by_name[sparse.metadata.buffer])
+    for operand, outer, inner in zip(operands, (m, n), (k, sparse.dense_k if sparse else k), strict=True):
         if program.by_name[operand.buffer].memory == "global" and operand.buffer not in on_chip:
             copier.check_addressable(program.by_name[operand.buffer])
-        _check_matrix(operand, outer, k, copier.ALIGNMENT)
-        check_order(entry.kind, operand, k)
+        _check_matrix(operand, outer, inner, copier.ALIGNMENT)
+        check_order(entry.kind, operand, inner)
     return Feed(entry, m, n, k)
 
 

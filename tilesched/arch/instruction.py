@@ -46,6 +46,8 @@ class Kind:
     block: int = 1
     longest_sum: int | None = None
     """Its accumulator keeps fewer bits than its type, so rules add it to a true one after so many terms."""
+    sparse: bool = False
+    """A has two of each four elements along K, and metadata that says which."""
 
     def takes(self, product: Contraction, program: Program) -> bool:
         types = {product.a.dtype, product.b.dtype}
@@ -55,6 +57,7 @@ class Kind:
             and ("float32" not in types or program.signature.tf32)
             and {x.dtype for x in product.scales} == {self.scale} - {None}
             and product.block == self.block
+            and (product.sparsity is not None) == self.sparse
         )
 
 

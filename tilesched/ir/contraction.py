@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from tilesched.ir.dtypes import arithmetic_type, is_integer
 from tilesched.ir.expr import Call, Const, Expr, Load
 from tilesched.ir.program import Axis, Operation, Program
+from tilesched.ir.rewrite import loads
+from tilesched.ir.sparsity import Sparsity, sparsity
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Contraction:
     scales: tuple[Load, ...] = ()
     """If any, one for `a` and one for `b`. Each of their elements multiplies `block` neighbours along K."""
     block: int = 1
+    sparsity: Sparsity | None = None
+    """If any, `a` holds the values of a 2:4 sparse matrix, and `b` runs along an axis twice as long."""
 
 
 def unwidened(e: Expr) -> Expr:
@@ -36,11 +40,11 @@ def factors(e: Expr) -> list[Expr]:
 def contraction(op: Operation) -> Contraction | None:
     """`op` as a sum of plain products."""
     product = scaled_contraction(op)
-    return None if product is None or product.scales else product
+    return None if product is None or product.scales or product.sparsity else product
 
 
 def scaled_contraction(op: Operation) -> Contraction | None:
-    """`op` as a sum of products, whose operands may both have block scales."""
+    """`op` as a sum of products, whose operands may both have block scales, or of which one may be sparse."""
     value = op.value
     if op.combiner != "add":
         return None
@@ -56,7 +60,7 @@ def scaled_contraction(op: Operation) -> Contraction | None:
         return None
     product = _between(op, *data)
     if not blocks:
-        return product
+        return _sparse(op, *data) or _sparse(op, *data[::-1]) or product
     spatial = {axis.var for axis in op.spatial}
     scales = [x for y in (product.a, product.b) for x in blocks if x.variables & spatial == y.variables & spatial]
     return replace(product, scales=tuple(scales), block=max(blocks.values())) if len(scales) == 2 else None
@@ -70,11 +74,27 @@ def _block_of(load: Load, op: Operation) -> int | None:
     return None
 
 
-def _between(op: Operation, a: Load, b: Load) -> Contraction:
-    def only(operand: Load, other: Load) -> tuple[Axis, ...]:
-        return tuple(axis for axis in op.spatial if axis.var in operand.variables - other.variables)
+def _only(op: Operation, operand: Load, other: Load) -> tuple[Axis, ...]:
+    return tuple(axis for axis in op.spatial if axis.var in operand.variables - other.variables)
 
-    m, n = only(a, b), only(b, a)
+
+def _sparse(op: Operation, values: Load, gathered: Load) -> Contraction | None:
+    """The sparse operand has the instruction's rows, wherever the result has them."""
+    if (found := sparsity(op, gathered)) is None or _only(op, found.metadata, values):
+        return None
+    m, n = _only(op, values, found.matrix), _only(op, found.matrix, values)
+    batch = tuple(axis for axis in op.spatial if axis not in m + n)
+    return Contraction(values, found.matrix, batch, m, n, op.reduced, sparsity=found)
+
+
+def sparsity_of(op: Operation) -> Sparsity | None:
+    gathers = op.combiner and any(loads(*load.indices) for load in op.reads)
+    product = scaled_contraction(op) if gathers else None
+    return product.sparsity if product else None
+
+
+def _between(op: Operation, a: Load, b: Load) -> Contraction:
+    m, n = _only(op, a, b), _only(op, b, a)
     if m and n and (op.axes.index(m[-1]) > op.axes.index(n[-1])) != op.swapped:
         a, b, m, n = b, a, n, m
     return Contraction(a, b, tuple(axis for axis in op.spatial if axis not in m + n), m, n, op.reduced)
@@ -92,6 +112,8 @@ def is_matrix_product(op: Operation) -> bool:
     """Whether a sum reuses its operands as a matrix product does, even if it computes them on the way."""
     summed, spatial = ({axis.var for axis in axes} for axes in (op.reduced, op.spatial))
     spans = [load.variables & spatial for load in op.reads if load.variables & summed]
+    if sparsity_of(op):
+        return kind_of(op) == "mma"
     return op.combiner == "add" and any(a - b and b - a for a in spans for b in spans)
 
 

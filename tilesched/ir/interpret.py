@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilesched.ir.contraction import contraction
+from tilesched.ir.contraction import scaled_contraction
 from tilesched.ir.demand import Box, demand
 from tilesched.ir.dtypes import is_float
 from tilesched.ir.evaluate import OPERATORS, convert, evaluate, held_as
 from tilesched.ir.expr import Expr, Load, Var
 from tilesched.ir.program import Alloc, Body, For, Operation, Program, identity
 from tilesched.ir.signature import Values
+from tilesched.ir.sparsity import GROUP, KEPT
 from tilesched.ir.storage import place
 
 _POINTS_AT_ONCE = 1 << 24  # bounds the memory of a reduction that is no matrix product
@@ -134,14 +135,8 @@ class _Machine:
             valid = valid & (values[axis.var] < stop)
         if 0 in extents:
             return
-        if (product := contraction(op)) and valid.all():
-            letters, full = string.ascii_letters[:rank], (*shape, *extents)
-            a, b = (np.array(self.value(x, values), ndmin=rank) for x in (product.a, product.b))
-            a = np.broadcast_to(a, [n if d >= len(shape) else a.shape[d] for d, n in enumerate(full)])
-            names = ["".join(c for c, n in zip(letters, x.shape, strict=True) if n > 1) for x in (a, b)]
-            kept = [c for c in letters[: len(shape)] if c in "".join(names)]
-            result = np.einsum(f"{names[0]},{names[1]}->{''.join(kept)}", a.squeeze(), b.squeeze(), optimize=True)
-            yield np.reshape(result, [n if c in kept else 1 for c, n in zip(letters, shape, strict=False)])
+        if valid.all() and (pairs := self.factors(op, values)):
+            yield from (_multiplied(a, b, shape, extents) for a, b in pairs)
             return
         outer = op.reduced[0].var
         piece = max(_POINTS_AT_ONCE // math.prod([*shape, *extents[1:]]), 1)
@@ -149,6 +144,30 @@ class _Machine:
             cut = (*[slice(None)] * len(shape), slice(first, first + piece))
             terms = np.where(valid[cut], self.value(op.value, {**values, outer: values[outer][cut]}), neutral)
             yield _REDUCERS[op.combiner].reduce(terms, axis=tuple(range(len(shape), rank)))
+
+    def factors(self, op: Operation, values: Values) -> list[tuple[Any, Any]]:
+        """The operands of plain products that add up to `op`, if there are any. A sparse one has one a position."""
+        if (product := scaled_contraction(op)) is None or product.scales:
+            return []
+        a = self.value(product.a, values)
+        if (sparse := product.sparsity) is None:
+            return [(a, self.value(product.b, values))]
+        position, first = self.value(sparse.position, values), values[sparse.k.var] // KEPT * GROUP
+        pairs = [
+            (np.where(position == n, a, 0), self.value(product.b, {**values, sparse.dense_k.var: first + n}))
+            for n in range(GROUP)
+        ]
+        return pairs if all(np.isfinite(b).all() for _, b in pairs) else []  # what is left out is not multiplied by 0
+
+
+def _multiplied(a: Any, b: Any, shape: tuple[int, ...], extents: list[int]) -> NDArray[Any]:
+    letters = string.ascii_letters[: len(full := (*shape, *extents))]
+    a, b = (np.array(x, ndmin=len(full)) for x in (a, b))
+    a = np.broadcast_to(a, [n if d >= len(shape) else a.shape[d] for d, n in enumerate(full)])
+    names = ["".join(c for c, n in zip(letters, x.shape, strict=True) if n > 1) for x in (a, b)]
+    kept = [c for c in letters[: len(shape)] if c in "".join(names)]
+    result = np.einsum(f"{names[0]},{names[1]}->{''.join(kept)}", a.squeeze(), b.squeeze(), optimize=True)
+    return np.reshape(result, [n if c in kept else 1 for c, n in zip(letters, shape, strict=False)])
 
 
 def _along(dimension: int, rank: int, start: int, stop: int) -> NDArray[Any]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Sum, Var, as_int, at_most, const, divides, wrap
+from tilesched.ir.contraction import sparsity_of
+from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Load, Sum, Var, as_int, at_most, const, divides, wrap
 from tilesched.ir.program import Axis, Buffer, For, Operation, Path
 from tilesched.ir.rewrite import substitute
 
@@ -95,11 +96,17 @@ def _limits(index: Expr, op: Operation, spans: Spans) -> list[Expr]:
     return []
 
 
+def _as_boxes(op: Operation) -> tuple[Operation, list[Load]]:
+    """`op` and its reads. A sparse product may need any of its dense operand's groups whole."""
+    if (found := sparsity_of(op)) is None:
+        return op, op.reads
+    return replace(op, axes=(*op.axes, found.dense_k)), [found.matrix if x is found.gathered else x for x in op.reads]
+
+
 def read_window(axes: Sequence[Axis], buffer: Buffer, readers: Iterable[tuple[Operation, Path]]) -> tuple[Axis, ...]:
     """`axes` narrowed to what `readers` need of `buffer`, each over all iterations of the loops beside it."""
-    reads = [
-        (op, load, spans_of(op, loops)) for op, loops in readers for load in op.reads if load.buffer == buffer.name
-    ]
+    boxes = ((*_as_boxes(op), loops) for op, loops in readers)
+    reads = [(op, x, spans_of(op, loops)) for op, found, loops in boxes for x in found if x.buffer == buffer.name]
     narrowed = []
     for d, (axis, extent) in enumerate(zip(axes, buffer.shape, strict=True)):
         span = _hull([cover(load.indices[d], spans) for _, load, spans in reads], extent)

@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
+from tilesched.ir.contraction import sparsity_of
 from tilesched.ir.expr import ONE, ZERO, Expr, Load, Var, as_int, at_most, counter
 from tilesched.ir.program import Alloc, Operation, Statement, descend, operations, transform
 from tilesched.ir.rewrite import rewrite_loads, substitute
@@ -61,10 +62,12 @@ def _padding(unit: Unit) -> dict[str, set[int]]:
     for op in ops.values():
         if not instruction_of(op).kind:
             continue
-        for axis, edge in ((k, end) for k in op.reduced for end in k.edges):
-            for load, d in (
-                (x, d) for x in op.reads for d, index in enumerate(x.indices) if axis.var in index.variables
-            ):
+        reduced, reads = op.reduced, op.reads
+        if sparse := sparsity_of(op):  # the instruction itself replaces the metadata there
+            reduced = (*reduced, sparse.dense_k)
+            reads = [sparse.matrix if x is sparse.gathered else x for x in reads if x is not sparse.metadata]
+        for axis, edge in ((k, end) for k in reduced for end in k.edges):
+            for load, d in ((x, d) for x in reads for d, index in enumerate(x.indices) if axis.var in index.variables):
                 end = edge + load.indices[d] - axis.var
                 limits = ops[load.buffer].axes[d].limits  # none, if partition_loop has shown it to be zero there
                 is_scale = load.buffer in unit.storage.scales  # any finite one will do

@@ -13,12 +13,14 @@ from tilesched.ir.expr import ONE, Call, Expr, Load, Value, Var, as_int, divides
 from tilesched.ir.layout import ATOM_ROWS
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import substitute
+from tilesched.ir.sparsity import KEPT, Sparsity, positions_in
 from tilesched.ir.text import show
 from tilesched.ir.thread import SHARED, u32
 
 STEP_BYTES = 32
 """Of each operand's rows, in one instruction."""
 F16 = Kind("float16 or bfloat16", ("float16", "bfloat16"), transposes=True)
+SPARSE_F16 = Kind("2:4 sparse float16 or bfloat16", F16.elements, transposes=True, sparse=True)
 TF32 = Kind("tf32", ("float32",))
 F8 = Kind("8-bit floats", ("float8_e4m3fn", "float8_e5m2"), mixes=True)
 I8 = Kind("8-bit integers", ("int8", "uint8"), "int32", mixes=True)
@@ -33,6 +35,7 @@ class Matrices:
     n: Axis
     k: Axis
     scales: tuple[Load, ...]
+    sparsity: Sparsity | None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -42,6 +45,10 @@ class Matrices:
     def step(self) -> int:
         """The K of one instruction."""
         return STEP_BYTES * 8 // BITS[self.a.dtype]
+
+    def k_of(self, operand: Load) -> Axis:
+        """B has twice the K of a sparse A."""
+        return self.sparsity.dense_k if self.sparsity and operand is self.b else self.k
 
 
 def matrices(op: Operation) -> Matrices:
@@ -59,7 +66,7 @@ def matrices(op: Operation) -> Matrices:
         raise Unfit(
             f"it needs one axis longer than 1 for each of M, N and K, and no other ({found}). Split the others by 1."
         )
-    return Matrices(product.a, product.b, m[0], n[0], k[0], product.scales)
+    return Matrices(product.a, product.b, m[0], n[0], k[0], product.scales, product.sparsity)
 
 
 def check_order(kind: Kind, operand: Load, k: Axis) -> None:
@@ -82,8 +89,24 @@ def check_tiles(op: Operation, program: Program, kind: Kind, home: str) -> Matri
             raise Unfit(f"its operand {operand.buffer} is in {memory} memory. Stage it with cache_read(..., 'shared').")
         if memory == "register" and BITS[operand.dtype] != 16:
             raise Unfit(f"only operands of 16 bits can come from registers, and {operand.buffer} is {operand.dtype}.")
-        check_order(kind, operand, found.k)
+        check_order(kind, operand, found.k_of(operand))
+    if found.sparsity:
+        check_metadata(found.sparsity, found.k)
+        if op.swapped:
+            raise Unfit(f"the sparse operand {found.a.buffer} always has the instruction's rows, so it cannot swap.")
+        if (metadata := program.by_name[found.sparsity.metadata.buffer]).memory != "shared":
+            raise Unfit(f"{metadata.name} is in {metadata.memory} memory. Stage it with cache_read(..., 'shared').")
     return found
+
+
+def check_metadata(sparse: Sparsity, k: Axis) -> None:
+    words, count = sparse.metadata, positions_in(sparse.metadata.dtype)
+    if BITS[words.dtype] != 16:
+        raise Unfit(f"the positions in {words.buffer} must be in words of 16 bits, not {words.dtype}.")
+    if k.var is not sparse.k.var or k.var not in words.variables:
+        raise Unfit(f"its K must run through several words of {words.buffer}, each of {count} positions.")
+    if not divides(count, k.start) or not all(divides(KEPT, edge) for edge in k.edges):
+        raise Unfit(f"{k.var.name} must start at a multiple of {count}, and end at a multiple of {KEPT}.")
 
 
 def check_size(axis: Axis, name: str, step: int, largest: int | None = None) -> None:

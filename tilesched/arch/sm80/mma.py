@@ -1,5 +1,6 @@
 """`mma.sync`: each warp fetches fragments with `ldmatrix`, and multiplies its rows into its registers."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from tilesched.arch.common.fragments import WARP_ROWS, accumulator, fragment_layouts, held_operand
@@ -27,16 +28,17 @@ def _accepts(kind: Kind, op: Operation, program: Program) -> None:
     check_size(x.k, "K", x.step)
 
 
-def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
+def warp_layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
     if not divides(warps * WARP_ROWS, rows := matrices(task).m.size):
         raise Unfit(f"each warp takes a multiple of {WARP_ROWS} rows, but {warps} warps share {show(rows)}.")
     return fragment_layouts(task, storage, warps)
 
 
-def _fetch(site: Site, x: Matrices, operand: Load, outer: Axis, at: Expr, step: Expr, count: int) -> list[Load]:
+def fetch(site: Site, x: Matrices, operand: Load, outer: Axis, at: Expr, step: Expr, count: int) -> list[Load]:
     """`count` matrices of 8 rows of 16 bytes. Each run of 8 lanes names one: at `at` along `outer`, `step` along K."""
-    transposed, layout = is_transposed(site, operand, outer, x.k), site.storage.shared(operand.buffer)
-    corner = {outer.var: at + LANE % 8 * (not transposed), x.k.var: step + LANE % 8 * transposed}
+    k = x.k_of(operand)
+    transposed, layout = is_transposed(site, operand, outer, k), site.storage.shared(operand.buffer)
+    corner = {outer.var: at + LANE % 8 * (not transposed), k.var: step + LANE % 8 * transposed}
     indices = [Scalars(site).value(substitute(index, corner)) for index in operand.indices]
     if not divides(x.step // 2, indices[-1]):
         raise Unfit(f"its tiles must start at multiples of {x.step // 2} columns of {operand.buffer}.")
@@ -45,6 +47,20 @@ def _fetch(site: Site, x: Matrices, operand: Load, outer: Axis, at: Expr, step: 
     address = u32(site.read_at[operand.buffer] + layout.offset(indices))
     site.code.ptx(f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16", *words, address)
     return words
+
+
+def fetch_columns(site: Site, x: Matrices, step: int) -> Iterator[tuple[int, list[Load]]]:
+    """Each 8 columns of B with their two words, for the instructions at `step` along A's K."""
+    columns, along = x.sizes[1], LANE // 8 % 2 * (x.step // 2) + step * (2 if x.sparsity else 1)
+    for column in range(0, columns, 2 * N):
+        count = min((columns - column) // N, 2)
+        words = fetch(site, x, x.b, x.n, (LANE // 16 * N if count > 1 else ZERO) + column, along, 2 * count)
+        yield from ((column + n * N, words[2 * n :][:2]) for n in range(count))
+
+
+def start_sums(task: Task, site: Site, results: list[Load]) -> None:
+    for register in results if task.fresh is not FALSE else ():
+        site.code.assign(register, select(task.fresh, const(0, register.dtype), register))
 
 
 def _multiply(site: Site, opcode: str, sums: list[Load], operands: list[Load]) -> None:
@@ -62,23 +78,17 @@ def _emit(task: Task, site: Site) -> None:
     rows, columns, depth = x.sizes
     summed = "f32" if task.target.dtype == "float32" else "s32"
     opcode = f"mma.sync.aligned.m16n8k{x.step}.row.col.{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}.{summed}"
-    for register in results if task.fresh is not FALSE else ():
-        site.code.assign(register, select(task.fresh, const(0, register.dtype), register))
+    start_sums(task, site, results)
     first, second = LANE // 8 % 2, LANE // 16
     for step in range(0, depth, x.step):
         a = [
             held[(block * depth + step) // 4 :][:4]
-            or _fetch(site, x, x.a, x.m, site.warp * WARP_ROWS + row + first * 8, second * (x.step // 2) + step, 4)
+            or fetch(site, x, x.a, x.m, site.warp * WARP_ROWS + row + first * 8, second * (x.step // 2) + step, 4)
             for block, row in enumerate(range(0, rows, WARP_ROWS * site.warps))
         ]
-        for column in range(0, columns, 2 * N):
-            count = min((columns - column) // N, 2)
-            at = (second * N if count > 1 else ZERO) + column
-            b = _fetch(site, x, x.b, x.n, at, first * (x.step // 2) + step, 2 * count)
+        for column, b in fetch_columns(site, x, step):
             for block, words in enumerate(a):
-                for n in range(count):
-                    own = results[(block * columns + column + n * N) // 2 :][:4]
-                    _multiply(site, opcode, own, [*words, *b[2 * n :][:2]])
+                _multiply(site, opcode, results[(block * columns + column) // 2 :][:4], [*words, *b])
 
 
 MMA_SYNC = tuple(
@@ -88,7 +98,7 @@ MMA_SYNC = tuple(
         "warp",
         _emit,
         accepts=partial(_accepts, kind),
-        layouts=_layouts,
+        layouts=warp_layouts,
         kind=kind,
         needs=needs,
     )

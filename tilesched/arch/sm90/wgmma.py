@@ -4,18 +4,34 @@ from dataclasses import replace
 from functools import partial
 
 from tilesched.arch.common.fragments import WARP_ROWS, accumulator, fragment_layouts, held_operand
-from tilesched.arch.common.matrices import F8, F16, I8, TF32, check_size, check_tiles, descriptor, matrices, piece_at
+from tilesched.arch.common.matrices import (
+    F8,
+    F16,
+    I8,
+    SPARSE_F16,
+    TF32,
+    check_size,
+    check_tiles,
+    descriptor,
+    matrices,
+    piece_at,
+)
+from tilesched.arch.common.metadata import PAIR, Metadata
 from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.instruction import Instruction, Kind, Queue, Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.arch.target import WARPGROUP, WORKING_REGISTERS
+from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import TRUE, ZERO, Expr, Load, call, const, divides
 from tilesched.ir.layout import RegisterLayout
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.task import Task
 from tilesched.ir.text import show
+from tilesched.ir.thread import Pin, element
 
 M, N_STEP, LARGEST_N = 64, 8, 256
+_SELECTORS = 2  # PTX ISA, "Sparse matrix storage": a pair of each four lanes gives the metadata
+_FENCE, _COMMIT = "wgmma.fence.sync.aligned", "wgmma.commit_group.sync.aligned"
 _TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
 _SWIZZLE_MODE = {0: 0, 128: 1, 64: 2, 32: 3}  # PTX ISA, "Matrix Descriptor Format"
 
@@ -29,7 +45,7 @@ def _accepts(kind: Kind, op: Operation, program: Program) -> None:
     x = check_tiles(op, program, kind, "register")
     check_size(x.m, "M", M)
     check_size(x.n, "N", column_step(kind, x.sizes[1]), LARGEST_N)
-    check_size(x.k, "K", x.step)
+    check_size(x.k, "K", 2 * PAIR if kind.sparse else x.step)
 
 
 def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
@@ -41,44 +57,96 @@ def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, 
     return fragment_layouts(task, storage, warps)
 
 
-def _emit(kind: Kind, task: Task, site: Site) -> None:
-    x, results, held = matrices(task), accumulator(task, site), held_operand(task, site)
-    rows, columns, depth = x.sizes
-    if columns // 2 + WORKING_REGISTERS > site.launch_registers:
-        raise Unfit(
-            f"one instruction of {columns} columns needs {columns // 2 + WORKING_REGISTERS} registers, and ptxas "
-            f"allows it only the {site.launch_registers} that each thread of this block starts with. "
-            "Use fewer columns, or fewer warps."
-        )
+class _Issuer:
+    def __init__(self, kind: Kind, task: Task, site: Site) -> None:
+        self.kind, self.task, self.site, self.x = kind, task, site, matrices(task)
+        self.results, self.held = accumulator(task, site), held_operand(task, site)
+        rows, columns, _ = self.x.sizes
+        self.rows = range(0, rows, WARP_ROWS * site.warps)
+        if columns // 2 + WORKING_REGISTERS > site.launch_registers:
+            raise Unfit(
+                f"one instruction of {columns} columns needs {columns // 2 + WORKING_REGISTERS} registers, and ptxas "
+                f"allows it only the {site.launch_registers} that each thread of this block starts with. "
+                "Use fewer columns, or fewer warps."
+            )
 
-    def described(operand: Load, outer: Axis, at: Expr, step: int) -> tuple[Expr, int]:
-        piece = piece_at(site, operand, outer, x.k, {outer.var: at, x.k.var: const(step)}, x.step)
+    def described(self, operand: Load, outer: Axis, at: Expr, step: int, length: int) -> tuple[Expr, int]:
+        k = self.x.k_of(operand)
+        piece = piece_at(self.site, operand, outer, k, {outer.var: at, k.var: const(step)}, length)
+        if not piece.transposed and 0 < piece.swizzle < (needed := length * BITS[operand.dtype] // 8):
+            raise Unfit(f"it reads {needed} bytes of each row of {operand.buffer}. Use a swizzle that wide, or none.")
         mode = _SWIZZLE_MODE[piece.swizzle] << 62
         return descriptor(piece.start, piece.leading // 16, piece.stride, mode), int(piece.transposed)
 
-    summed = "f32" if task.target.dtype == "float32" else "s32"
-    opcode = f"wgmma.mma_async.sync.aligned.m{M}n{columns}k{x.step}.{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
-    for step in range(0, depth, x.step):
-        b_operand, b_order = described(x.b, x.n, ZERO, step)
-        for block, row in enumerate(range(0, rows, WARP_ROWS * site.warps)):
-            a_operands: list[Expr]
-            if held:
-                a_operands, orders = [*held[(block * depth + step) // 4 :][:4]], [b_order]
-            else:
-                a_operand, a_order = described(x.a, x.m, site.warp // WARPGROUP * M + row, step)
-                a_operands, orders = [a_operand], [a_order, b_order]
-            accumulates = TRUE if step else call("not", task.fresh)
-            registers = results[block * columns // 2 :][: columns // 2]
-            options = [1, 1] * (summed == "f32") + orders * kind.transposes  # the signs of A and B, and their orders
-            site.code.ptx(opcode, *registers, *a_operands, b_operand, accumulates, *options)
-    site.code.ptx("wgmma.commit_group.sync.aligned")
+    def issue(self, step: int, block: int, *metadata: Expr | int) -> None:
+        """One instruction: at `step` along A's K, for that block of each warpgroup's rows."""
+        x, site, spread = self.x, self.site, 2 if self.kind.sparse else 1
+        _, columns, depth = x.sizes
+        b_operand, b_order = self.described(x.b, x.n, ZERO, spread * step, spread * x.step)
+        a_operands: list[Expr]
+        if self.held:
+            a_operands, orders = [*self.held[(block * depth + step) // 4 :][:4]], [b_order]
+        else:
+            a_operand, a_order = self.described(x.a, x.m, site.warp // WARPGROUP * M + self.rows[block], step, x.step)
+            a_operands, orders = [a_operand], [a_order, b_order]
+        summed = "f32" if self.task.target.dtype == "float32" else "s32"
+        shape, types = f"m{M}n{columns}k{spread * x.step}", f"{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
+        accumulates = TRUE if step else call("not", self.task.fresh)
+        registers = self.results[block * columns // 2 :][: columns // 2]
+        options = [1, 1] * (summed == "f32") + orders * self.kind.transposes  # the signs of A and B, and their orders
+        opcode = f"wgmma.mma_async{'.sp' * self.kind.sparse}.sync.aligned.{shape}.{types}"
+        site.code.ptx(opcode, *registers, *a_operands, b_operand, *metadata, accumulates, *options)
 
 
-_QUEUE = Queue("wgmma", "wgmma.wait_group.sync.aligned", "wgmma.fence.sync.aligned")
-_KINDS = {"wgmma": F16, "wgmma tf32": TF32, "wgmma f8": replace(F8, longest_sum=128), "wgmma i8": I8}
+def _emit(kind: Kind, task: Task, site: Site) -> None:
+    issuer = _Issuer(kind, task, site)
+    for step in range(0, issuer.x.sizes[2], issuer.x.step):
+        for block in range(len(issuer.rows)):
+            issuer.issue(step, block)
+    site.code.ptx(_COMMIT)
+
+
+def _emit_sparse(kind: Kind, task: Task, site: Site) -> None:
+    """An instruction reads its metadata register while it runs. So the even and the odd steps along K are a commit
+    group each, and the registers of one are renewed while the other keeps the tensor cores busy."""
+    issuer, code = _Issuer(kind, task, site), site.code
+    depth, span = issuer.x.sizes[2], 2 * _SELECTORS * PAIR
+    loaded = {
+        (block, start): Metadata(site, issuer.x, site.warp * WARP_ROWS + row, start, 2)
+        for start in range(0, depth, span)
+        for block, row in enumerate(issuer.rows)
+    }
+    for odd in range(2):
+        code.ptx(_QUEUE.wait, 1)
+        registers = {place: metadata.register(odd) for place, metadata in loaded.items()}
+        for array in registers.values():
+            code.add(Pin(array))
+        code.ptx(_FENCE)
+        for step in range(odd * PAIR, depth, 2 * PAIR):
+            for block in range(len(issuer.rows)):
+                positions = element(registers[block, step // span * span], 0)
+                issuer.issue(step, block, positions, step // (2 * PAIR) % _SELECTORS)
+        code.ptx(_COMMIT)
+
+
+_QUEUE = Queue("wgmma", "wgmma.wait_group.sync.aligned", _FENCE)
+_KINDS = {
+    "wgmma": F16,
+    "wgmma tf32": TF32,
+    "wgmma f8": replace(F8, longest_sum=128),
+    "wgmma i8": I8,
+    "wgmma sparse": SPARSE_F16,
+}
 WGMMA = tuple(
     Instruction(
-        name, "wgmma", "warpgroup", partial(_emit, kind), _QUEUE, partial(_accepts, kind), layouts=_layouts, kind=kind
+        name,
+        "wgmma",
+        "warpgroup",
+        partial(_emit_sparse if kind.sparse else _emit, kind),
+        _QUEUE,
+        partial(_accepts, kind),
+        layouts=_layouts,
+        kind=kind,
     )
     for name, kind in _KINDS.items()
 )
