@@ -57,7 +57,7 @@ def _by_warpgroups(s: Schedule, matmul: Matmul) -> None:
     s.tensorize(matmul.product, "wgmma")
 
     step = s.shared_bytes(ring := [*loads, metadata])
-    staged = stage_result(s, matmul, columns, room - min((room - RESULT_BYTES) // step, 4) * step)
+    staged = stage_result(s, matmul, columns, room - min((room - RESULT_BYTES) // step, 5) * step)
     s.pipeline(ring, min((room - s.shared_bytes(staged)) // step, MOST_STAGES))
     s.specialize(ring, "loader", 4, LOADER_REGISTERS[warpgroups])
     s.specialize([matmul.product, *staged, matmul.tail], "math", 4 * warpgroups, MATH_REGISTERS[warpgroups])
