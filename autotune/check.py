@@ -1,6 +1,5 @@
 """`check` and `benchmark`: the tuner's own test and timer, for any kernel."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from tilesched.autotune.harness import Harness
-from tilesched.autotune.inputs import Sizes, random_inputs, size_points
-from tilesched.autotune.reference import Mismatch, Reference, box_from, roundoff
-from tilesched.errors import ArgumentError, CheckError
+from tilesched.autotune.inputs import Sizes, given_inputs, random_inputs, size_points
+from tilesched.autotune.reference import Mismatch, Reference, box_from
+from tilesched.autotune.verify import allowed_roundoff, replayed
+from tilesched.errors import ArgumentError, CheckError, DeviceError
+from tilesched.frontend.operator import Operator
 from tilesched.ir.signature import Values, check_dtype
 from tilesched.runtime import driver
 from tilesched.runtime.architecture import architecture
 from tilesched.runtime.binding import by_nearness
+from tilesched.runtime.bundle import LoadedKernel
 from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.schedule import Schedule
 
@@ -34,21 +36,23 @@ class Verdict:
         return self.summary
 
 
-def _schedule_of(kernel: Kernel) -> Schedule:
+def _operator_of(kernel: Kernel) -> Operator:
+    if isinstance(kernel, LoadedKernel):
+        if kernel.declaration is None:
+            raise ArgumentError(f"{kernel.name} was exported without a schedule, so its bundle has no declaration.")
+        return Operator.from_json(kernel.declaration)
     if not isinstance(kernel, Kernel) or not isinstance(kernel.schedule, Schedule):
-        raise ArgumentError(f"Expected a kernel from build, compile or tune, not {type(kernel).__name__}.")
-    return kernel.schedule
-
-
-def _schedule_at(kernel: Kernel, values: Values) -> Schedule:
-    schedule, variant = _schedule_of(kernel), by_nearness(kernel.plan, values)[0]
-    return Schedule(schedule.operator, schedule.target).replay(json.loads(variant.trace)) if variant.sizes else schedule
+        raise ArgumentError(f"Expected a kernel from build, compile, tune or load, not {type(kernel).__name__}.")
+    return kernel.schedule.operator
 
 
 def _points(kernel: Kernel, inputs: Sequence[Any], sizes: Sizes | None, default: int | None) -> list[Values]:
     signature = kernel.plan.signature
-    if not inputs:
-        return [signature.named(point) for point in size_points(signature, sizes, default)]
+    if not inputs or any(array is None for array in inputs):
+        points = [signature.named(point) for point in size_points(signature, sizes, default)]
+        for values in points:
+            given_inputs(signature, inputs or None, values)
+        return points
     signature.check_count(len(inputs))
     for tensor, array in zip(signature.inputs, inputs, strict=True):
         if not isinstance(array, np.ndarray):
@@ -62,31 +66,38 @@ def runs_here(target: str) -> bool:
 
 
 def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
-    """Compare a kernel with its declaration, on random inputs or on the NumPy arrays given.
+    """Compare a kernel with its declaration, on the NumPy arrays given, and random ones for None or for all.
 
     Raises `CheckError`, which names the first wrong element and says whether the schedule or the generated
     code is at fault. Without a GPU of the kernel's target it can check only the schedule, and says so.
     """
-    declaration, everywhere = _schedule_of(kernel).operator.program, True
+    operator, target, everywhere = _operator_of(kernel), kernel.plan.target, True
+    declaration = operator.program
     points = _points(kernel, inputs, sizes, _RAGGED_EXTENT)
     for variant in () if inputs or sizes else kernel.plan.variants:
         points += _points(kernel, (), dict(variant.sizes), None) if variant.sizes else []
     for values in points:
-        schedule = _schedule_at(kernel, values)
-        inner = roundoff(declaration, schedule.program)
-        if runs_here(kernel.plan.target):
-            harness = Harness(schedule.operator, schedule.target.name, values, inputs)
+        variant = by_nearness(kernel.plan, values)[0]
+        schedule = kernel.schedule if kernel.schedule and not variant.sizes else replayed(operator, target, variant)
+        inner = allowed_roundoff(operator, schedule)
+        if runs_here(target):
+            harness = Harness(operator, target, values, inputs)
             reference, mismatch = harness.reference, harness.verify(kernel, inner)
             everywhere &= harness.witness is not None and not harness.partly_compared
+        elif schedule is None:
+            raise DeviceError(
+                f"{kernel.name} can be checked only on a {target} GPU: "
+                "its schedule does not replay in this version of tilesched, so the interpreter cannot stand in."
+            )
         else:
-            reference = Reference(declaration, inputs or random_inputs(declaration, values, coarse=True), values)
+            reference = Reference(declaration, random_inputs(declaration, values, True, given=inputs), values)
             mismatch = reference.first_mismatch(partial(reference.interpreted, schedule.program), inner)
         if mismatch:
             raise CheckError(f"{kernel.name} is wrong: {mismatch}. {_blame(schedule, reference, mismatch, inner)}")
-    if not runs_here(kernel.plan.target):
+    if not runs_here(target):
         return Verdict(
             "assembled",
-            f"{kernel.name} was assembled but not run, since there is no {kernel.plan.target} GPU here. "
+            f"{kernel.name} was assembled but not run, since there is no {target} GPU here. "
             "In the interpreter, its schedule matches float64 on sample tiles of each output.",
         )
     rest = "and the plain schedule on every element" if everywhere else "of each output"
@@ -95,7 +106,9 @@ def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
     )
 
 
-def _blame(schedule: Schedule, reference: Reference, mismatch: Mismatch, inner: float) -> str:
+def _blame(schedule: Schedule | None, reference: Reference, mismatch: Mismatch, inner: float) -> str:
+    if schedule is None:
+        return "Its schedule does not replay in this version of tilesched, so the fault cannot be placed."
     output = mismatch.output
     box = tuple(span[:1] for span in box_from(mismatch.index, output.shape_at(reference.values)))
     if reference.compare(output, box, reference.interpreted(schedule.program, output, box), inner):
@@ -105,8 +118,8 @@ def _blame(schedule: Schedule, reference: Reference, mismatch: Mismatch, inner: 
 
 def benchmark(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> float:
     """The seconds that one call takes on the GPU: the median of CUDA-graph replays, with a cold L2 cache."""
-    schedule = _schedule_of(kernel)
+    operator = _operator_of(kernel)
     values, *others = _points(kernel, inputs, sizes, None)
     if others:
         raise ArgumentError("benchmark times one size at a time. Give one value for each extent.")
-    return Harness(schedule.operator, schedule.target.name, values, inputs).time([kernel], rounds=9, seconds=0.02)[0]
+    return Harness(operator, kernel.plan.target, values, inputs).time([kernel], rounds=9, seconds=0.02)[0]

@@ -103,7 +103,7 @@ def _first_mismatch(operator: Operator, plan: Plan, values: Values) -> Mismatch 
         if is_float(tensor.dtype) and (unwritten := np.isnan(array)).any():
             corner = [int(i) for i in np.unravel_index(np.argmax(unwritten), array.shape)]
             tiles.append((tensor, box_from(corner, array.shape)))
-    inner = _roundoff(operator, plan.target, plan.variants[0])
+    inner = allowed_roundoff(operator, replayed(operator, plan.target, plan.variants[0]))
     for tensor, box in tiles:
         tile = np.asarray(found[tensor][tuple(slice(span.start, span.stop) for span in box)])
         if mismatch := reference.compare(tensor, box, tile, inner):
@@ -111,12 +111,19 @@ def _first_mismatch(operator: Operator, plan: Plan, values: Values) -> Mismatch 
     return None
 
 
-def _roundoff(operator: Operator, target: str, variant: Variant) -> float:
-    """A schedule may round operands. If it does not replay, assume that it rounds to the narrowest that it may."""
+def replayed(operator: Operator, target: str, variant: Variant) -> Schedule | None:
+    """None if this version of tilesched cannot replay its trace."""
     try:
-        return roundoff(operator.program, Schedule(operator, target).replay(json.loads(variant.trace)).program)
+        return Schedule(operator, target).replay(json.loads(variant.trace))
     except (TileschedError, ValueError):
+        return None
+
+
+def allowed_roundoff(operator: Operator, schedule: Schedule | None) -> float:
+    """A schedule may round operands. If it is not known, assume that it rounds to the narrowest that it may."""
+    if schedule is None:
         return max([roundoff(operator.program), *_half_roundoffs(operator.signature)])
+    return roundoff(operator.program, schedule.program)
 
 
 def _half_roundoffs(signature: Signature) -> list[float]:

@@ -25,6 +25,7 @@ SERVING = """
 import sys
 sys.modules.update(dict.fromkeys(["tvm", "xgboost", "cuda.bindings.nvrtc", "typer", "rich"]))
 """
+UNKNOWN_TRACE = '[["unheard of", [], {}]]'
 COMMAND = "import tilesched; tilesched.main()"
 DOUBLING = """
 from tvm import te
@@ -277,9 +278,31 @@ def test_verify_judges_each_size(run, path, attach, monkeypatch):
 def test_verify_allows_for_a_schedules_rounding_even_if_it_does_not_replay():
     kernel, rounding = ts.load(BUNDLE, "h100")["proj"], read_log(LOG)[1]
     operator, variant = ts.Operator.from_json(kernel.declaration), kernel.plan.variants[0]
-    assert verify._roundoff(operator, "sm_90a", variant) == 2**-14
-    assert verify._roundoff(rounding.operator, "sm_90a", replace(variant, trace=json.dumps(rounding.trace))) == 2**-8
-    assert verify._roundoff(operator, "sm_90a", replace(variant, trace='[["unheard of", [], {}]]')) == 2**-8
+
+    def allowed(operator, trace):
+        return verify.allowed_roundoff(operator, verify.replayed(operator, "sm_90a", replace(variant, trace=trace)))
+
+    assert allowed(operator, variant.trace) == 2**-14
+    assert allowed(rounding.operator, json.dumps(rounding.trace)) == 2**-8
+    assert allowed(operator, UNKNOWN_TRACE) == 2**-8
+
+
+def without_its_schedule(kernel):
+    variants = tuple(replace(variant, trace=UNKNOWN_TRACE) for variant in kernel.plan.variants)
+    return LoadedKernel(replace(kernel.plan, variants=variants), kernel.origin, kernel.declaration)
+
+
+def test_check_takes_a_loaded_kernel_or_says_what_its_bundle_lacks(monkeypatch):
+    assert ts.check(small()).evidence == ("executed" if runs_here("sm_90a") else "assembled")
+    assert "float64" in str(ts.check(small(), None, sizes={"m": 5}))
+    for function in (ts.check, ts.benchmark):
+        with pytest.raises(ts.ArgumentError, match="no declaration"):
+            function(small(declared=False))
+    with pytest.raises(ts.ArgumentError, match=r"B: bfloat16.*array of float32"):
+        ts.check(ts.load(BUNDLE, "h100")["proj"], None, np.zeros((1024, 1024), "float32"))
+    monkeypatch.setattr(driver, "has_gpu", lambda: False)
+    with pytest.raises(ts.DeviceError, match="only on a sm_90a GPU: its schedule does not replay"):
+        ts.check(without_its_schedule(small()))
 
 
 # On a GPU
@@ -333,3 +356,13 @@ def test_verify_catches_a_wrong_kernel(hopper, run, path):
     ts.export({"right": small(), "wrong": planted()}, path)
     text = run("verify", path, status=1)
     assert text.count("matches float64") == 2 and text.count("should be") == 2, text
+
+
+@pytest.mark.gpu
+def test_a_loaded_kernel_is_checked_and_timed(hopper):
+    assert ts.check(without_its_schedule(small())).evidence == "executed"
+    assert 1e-6 < ts.benchmark(ts.load(BUNDLE)["proj"]) < 1e-3
+    with pytest.raises(ts.CheckError, match="generated code is at fault"):
+        ts.check(planted())
+    with pytest.raises(ts.CheckError, match="cannot be placed"):
+        ts.check(without_its_schedule(planted()))

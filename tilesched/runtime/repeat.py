@@ -34,7 +34,7 @@ class Checked:
 
 
 def _shortcut(torch: Any, name: str) -> Any:
-    """One of the helpers of `torch.compile`'s generated code, which skip the dispatcher. They are private, so optional."""
+    """A helper of `torch.compile`'s generated code, or None: they are private, and may go."""
     return getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), name, None)
 
 
