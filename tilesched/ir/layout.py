@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from tilesched.ir.dtypes import BITS
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import ZERO, Expr, Var, all_of, call, const, counter, less, weighted_sum
 from tilesched.ir.program import Buffer
+from tilesched.ir.rewrite import substitute
 
 WARP_SIZE = 32
 LANE = counter("lane", "thread", WARP_SIZE)
@@ -23,6 +24,7 @@ SWIZZLES = (0, 32, 64, 128)
 ATOM_ROWS = 8  # a swizzle repeats after this many rows, and the tensor cores read rows in such groups
 _LINE = 128
 _UNIT = 16  # the bytes that a swizzle keeps together
+_LANES_A_LINE = _LINE // _UNIT
 
 Offset = tuple[int, ...]
 Placement = tuple[tuple[int | None, int], ...]
@@ -84,7 +86,7 @@ class RegisterLayout:
         return [numbers[offset] for offset in offsets]
 
     def butterfly(self, reduced: Sequence[int]) -> list[int] | None:
-        """The lane distances whose shuffles complete a reduction over the dimensions `reduced`, if any do."""
+        """The lane distances whose shuffles complete a warp's part of a reduction over `reduced`, if any do."""
         along = self.positions[list(reduced)]
         others = np.delete(self.positions, list(reduced), axis=0)
         distances = []
@@ -94,7 +96,16 @@ class RegisterLayout:
                 if (others != others[..., partner]).any():
                     return None
                 distances.append(distance)
-        return distances if (along == along[:, :1]).all() else None
+        return distances
+
+    def warp_part(self, reduced: Sequence[int]) -> Expr:
+        """Numbers the warps that hold different parts of a reduction over `reduced`. Zero if each holds all of it."""
+        part: Expr = ZERO
+        for d in reduced:
+            if step := math.gcd(*(self.positions[d, :, 0] - self.positions[d, 0, 0]).tolist()):
+                digit = substitute(self.thread[d], {LANE: ZERO}) // step
+                part = part * (digit.high + 1) + digit
+        return part
 
     def first_holder(self, dimensions: Sequence[int]) -> Expr:
         """True in one of each set of threads that hold the same indices along `dimensions`."""
@@ -107,22 +118,57 @@ class RegisterLayout:
         return all_of(conditions)
 
 
+def _spread_layout(shape: Sequence[int], warps: int, threads: Sequence[int], runs: Sequence[int]) -> RegisterLayout:
+    """So many `threads` along each dimension take `runs` of neighbours in turn, the last dimension's first."""
+    number = warp_index(warps) * WARP_SIZE + LANE
+    thread = tuple(number // math.prod(threads[d + 1 :]) % threads[d] * runs[d] for d in range(len(shape)))
+    steps = (range(0, size, count * run) for size, count, run in zip(shape, threads, runs, strict=True))
+    block = list(itertools.product(*map(range, runs)))
+    registers = (
+        tuple(map(sum, zip(corner, inner, strict=True))) for corner in itertools.product(*steps) for inner in block
+    )
+    return RegisterLayout(warps, thread, tuple(registers))
+
+
 def coalesced_layout(shape: Sequence[int], warps: int) -> RegisterLayout:
     """Neighbouring threads hold neighbouring elements. Where the tile runs out, threads lie beyond its edge."""
-    digits = [(LANE // 2**bit % 2, 2) for bit in range(5)]
-    stride = 1
-    for prime in range(2, warps + 1):
-        while warps % (stride * prime) == 0:
-            digits.append((warp_index(warps) // stride % prime, prime))
-            stride *= prime
-    thread: list[Expr] = [ZERO] * len(shape)
-    spread = [1] * len(shape)
+    threads, left = [1] * len(shape), warps * WARP_SIZE
     wide = [d for d, size in enumerate(shape) if size > 1]
-    for digit, base in digits if wide else ():
-        d = next((d for d in reversed(wide) if spread[d] < shape[d]), wide[0])
-        thread[d], spread[d] = thread[d] + digit * spread[d], spread[d] * base
-    offsets = itertools.product(*(range(0, size, step) for size, step in zip(shape, spread, strict=True)))
-    return RegisterLayout(warps, tuple(thread), tuple(offsets))
+    while wide and left > 1:
+        prime = next(n for n in range(2, left + 1) if left % n == 0)
+        threads[next((d for d in reversed(wide) if threads[d] < shape[d]), wide[0])] *= prime
+        left //= prime
+    return _spread_layout(shape, warps, threads, [1] * len(shape))
+
+
+def vector_layout(
+    shape: Sequence[int], warps: int, runs: Sequence[int], reduced: Collection[int] = ()
+) -> RegisterLayout:
+    """Each thread holds blocks of `runs`, and neighbouring threads neighbouring blocks.
+
+    It takes the fewest registers that keep accesses coalesced, and then the fewest threads to a `reduced` dimension.
+    """
+    counts, total = [-(-size // run) for size, run in zip(shape, runs, strict=True)], warps * WARP_SIZE
+    wide = [d for d, size in enumerate(shape) if size > 1]
+    if not wide:
+        return coalesced_layout(shape, warps)
+
+    def shares(d: int, taken: int) -> Iterator[tuple[int, ...]]:
+        """The threads along the dimensions up to `d`. None cuts a warp unevenly."""
+        if d == wide[0]:
+            yield (*[1] * d, total // taken)
+            return
+        for end in range(taken, total + 1, taken) if d in wide else [taken]:
+            if total % end == 0 and math.gcd(end, WARP_SIZE) in (end, WARP_SIZE):
+                yield from ((*outer, end // taken) for outer in shares(d - 1, end))
+
+    def cost(threads: tuple[int, ...]) -> tuple[int, ...]:
+        last = wide[-1]
+        scattered = threads[last] < min(counts[last], _LANES_A_LINE if runs[last] > 1 else WARP_SIZE)
+        steps = math.prod(-(-count // n) for count, n in zip(counts, threads, strict=True))
+        return scattered, steps, math.prod(threads[d] for d in reduced), *(-n for n in reversed(threads))
+
+    return _spread_layout(shape, warps, min(shares(len(shape) - 1, 1), key=cost), runs)
 
 
 def fragment_layout(shape: Sequence[int], warps: int, rows: int, columns: int) -> RegisterLayout:

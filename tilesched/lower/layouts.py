@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.runs import common_run
 from tilesched.arch.target import THREAD_REGISTERS
 from tilesched.errors import ScheduleError
-from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import ONE, ZERO, Load, const, counter
-from tilesched.ir.layout import WARP_SIZE, RegisterLayout, coalesced_layout
-from tilesched.ir.program import Alloc, Axis, Body, Statement, transform
+from tilesched.ir.dtypes import BITS, arithmetic_type
+from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, cast, const, counter
+from tilesched.ir.layout import WARP_SIZE, RegisterLayout, coalesced_layout, vector_layout
+from tilesched.ir.program import Alloc, Axis, Body, Buffer, Statement, transform
 from tilesched.ir.rewrite import rewrite_loads
 from tilesched.ir.task import Task
 from tilesched.ir.text import unique
@@ -46,6 +47,7 @@ class _Inference:
         self.known = self.storage.registers
         self.packed: set[str] = set()
         self.exchanges: dict[str, str] = {}  # all conversions of a buffer pass through the same shared memory
+        self.parts: dict[tuple[str, tuple[int, ...]], str] = {}  # and so do all its reductions across warps
         self.warps = {
             t.name: unit.roles[role_of(t)].warps for t in self.tasks if self.storage.memory(t.name) == "register"
         }
@@ -81,14 +83,44 @@ class _Inference:
                         self.adopt(task, layout, access)
             if not any(name in self.known for name in unknown):
                 largest = max(unknown, key=lambda name: math.prod(self.storage.shapes[name]))
-                self.known[largest] = coalesced_layout(self.storage.shapes[largest], self.warps[largest])
+                self.known[largest] = self.default(largest)
+
+    def default(self, name: str) -> RegisterLayout:
+        """Threads hold runs as long as the loads and stores along the buffer's rows can move."""
+        shape, warps = self.storage.shapes[name], self.warps[name]
+        wide = [d for d, extent in enumerate(shape) if extent > 1]
+        along = {d: self.axes_along(name, d) for d in wide}
+        tasks = [task for pairs in along.values() for task, _ in pairs]
+        if not tasks or not all(self.is_whole(task, x) for task in tasks for x in self.in_registers(task)):
+            return coalesced_layout(shape, warps)  # pieces would cut across runs
+        runs = [common_run(self.storage, along[d]) if d == wide[-1] else 1 for d in range(len(shape))]
+        return vector_layout(shape, warps, runs, [d for d in wide if any(axis.reduced for _, axis in along[d])])
+
+    def axes_along(self, name: str, dimension: int) -> list[tuple[Task, Axis]]:
+        """The axes to which a dimension's layout may spread, from one register buffer to the next."""
+        found, reached = [], [(name, dimension)]
+        for buffer, d in reached:
+            for task in self.tasks:
+                accesses = self.in_registers(task)
+                used = {v for x in accesses if x.buffer == buffer for v in x.indices[d].variables}
+                for axis in (axis for axis in task.axes if axis.var in used):
+                    found.append((task, axis))
+                    steps = (
+                        (x.buffer, n) for x in accesses for n, i in enumerate(x.indices) if axis.var in i.variables
+                    )
+                    reached.extend(step for step in steps if step not in reached)
+        return found
+
+    def is_whole(self, task: Task, access: Load) -> bool:
+        if (placement := task.placement(access)) is None:
+            return False
+        reached = [(shift, 1 if axis is None else task.sizes[axis]) for axis, shift in placement]
+        return reached == [(0, extent) for extent in self.storage.shapes[access.buffer]]
 
     def adopt(self, task: Task, layout: RegisterLayout, access: Load) -> None:
         """A task's layout passes to a buffer that it reaches whole."""
-        if (placement := task.placement(access)) is not None:
-            reached = [(shift, 1 if axis is None else task.sizes[axis]) for axis, shift in placement]
-            if reached == [(0, extent) for extent in self.storage.shapes[access.buffer]]:
-                self.known.setdefault(access.buffer, layout.of_buffer(placement))
+        if self.is_whole(task, access):
+            self.known.setdefault(access.buffer, layout.of_buffer(task.placement(access) or ()))
 
     def candidates(self, task: Task) -> list[RegisterLayout]:
         """The layouts that a task could take from register buffers which span all its unrolled axes."""
@@ -128,7 +160,9 @@ class _Inference:
             (option for option in options if task.target not in option[1]), key=lambda option: len(option[1])
         )
         if options and not options[0][1]:
-            return [replace(task, layout=options[0][0])]
+            layout = options[0][0]
+            part = layout.warp_part(range(len(task.spatial), len(task.axes)))
+            return [replace(task, layout=layout)] if part is ZERO else self.across_warps(task, layout, part)
         reads = options[0][1] if options else [x for x in accesses if x is not task.target]
         if not reads:
             raise ScheduleError(
@@ -136,6 +170,22 @@ class _Inference:
                 "Split it by larger factors, or keep it in shared memory."
             )
         return self.convert(task, max(reads, key=lambda x: len(x.variables & {axis.var for axis in task.reduced})))
+
+    def across_warps(self, task: Task, layout: RegisterLayout, part: Expr) -> list[Statement]:
+        """Each warp leaves its `part` of a reduction in shared memory, where they are combined in a fixed order."""
+        count, dtype = part.high + 1, task.target.dtype
+        var = counter(unique("part", [axis.var.name for axis in task.axes]), "offset", count)
+        parts, shape = Axis(var, ZERO, const(count), ()), (count, *task.sizes[: len(task.spatial)])
+        name = self.parts.setdefault((task.name, shape), unique(f"{task.name}_warps", self.storage.buffers))
+        extents = tuple(map(const, shape))
+        self.storage.buffers[name], self.storage.shapes[name] = Buffer(name, extents, dtype, "shared"), shape
+        slot = Load(name, (var, *map(task.index, task.spatial)), dtype)
+        own = RegisterLayout(layout.warps, (part, *layout.thread), tuple((0, *r) for r in layout.registers))
+        first = replace(task, name=name, axes=(parts, *task.axes), target=slot, fresh=TRUE, layout=own)
+        second = replace(
+            task, axes=(*task.spatial, replace(parts, reduced=True)), value=cast(arithmetic_type(dtype), slot)
+        )
+        return [Alloc(name, (ZERO,) * len(shape), extents), first, *self.resolve(second)]
 
     def convert(self, task: Task, access: Load) -> list[Statement]:
         source, shape = self.storage.buffers[access.buffer], self.storage.shapes[access.buffer]

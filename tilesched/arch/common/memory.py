@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tilesched.arch.common.numbers import half, reinterpret
-from tilesched.arch.site import Site
+from tilesched.arch.common.numbers import part, reinterpret
+from tilesched.arch.site import Site, Storage
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, byte_count, is_float, is_narrow, is_packed, size_of
-from tilesched.ir.expr import TRUE, Expr, Load, Value, all_of, call, cast, const, divides, less
+from tilesched.ir.expr import TRUE, Expr, Load, Value, all_of, call, cast, const, divides, less, linear
 from tilesched.ir.thread import u32
 from tilesched.runtime.plan import address_of, stride_of
 
@@ -15,21 +15,26 @@ _REGISTER = {1: "uint16", 2: "uint16", 4: "uint32", 8: "uint64"}  # PTX has no 8
 
 def run_lengths(dtype: str) -> list[int]:
     """The numbers of neighbours that one instruction can move, longest first."""
-    return {16: [8, 4, 2], 32: [4, 2]}.get(BITS[dtype], [])
+    return {8: [16, 8, 4, 2], 16: [8, 4, 2], 32: [4, 2], 64: [2]}.get(BITS[dtype], [])
 
 
 def shifted(access: Load, amount: int) -> Load:
     return Load(access.buffer, (*access.indices[:-1], *(i + amount for i in access.indices[-1:])), access.dtype)
 
 
-def starts_a_run(site: Site, access: Load, count: int) -> bool:
+def starts_a_run(storage: Storage, access: Load, count: int) -> bool:
     """Whether `count` elements from this one can move in one instruction, if the tensor's rows are aligned."""
     name = access.buffer
     if not access.indices or count not in run_lengths(access.dtype) or not divides(count, access.indices[-1]):
         return False
-    if site.storage.memory(name) == "shared":
-        return site.storage.shapes[name][-1] % count == 0
-    return divides(count, site.storage.buffers[name].shape[-1])
+    if storage.memory(name) == "shared":
+        return storage.shapes[name][-1] % count == 0 and count * size_of(access.dtype) <= storage.shared(name).run
+    return divides(count, storage.buffers[name].shape[-1])
+
+
+def word_length(dtype: str, count: int) -> int:
+    """How many elements of a run of `count` share a register."""
+    return max(min(32 // BITS[dtype], count), 1)
 
 
 def _vector(words: int) -> str:
@@ -42,7 +47,30 @@ def is_inside(site: Site, access: Load) -> Expr:
     return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
 
 
-def _place(site: Site, access: Load, count: int, writing: bool) -> tuple[str, Expr]:
+class Addresses:
+    """Global addresses in one stretch of straight-line code. Each is a step from the last, and needs no product."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._known: dict[object, dict[tuple[int, ...], Expr]] = {}
+
+    def of(self, access: Load, contiguous: bool) -> Expr:
+        name, size, offsets = access.buffer, size_of(access.dtype), [linear(index)[1] for index in access.indices]
+        corner = tuple(index - offset for index, offset in zip(access.indices, offsets, strict=True))
+        known = self._known.setdefault((name, contiguous, corner), {})
+        within = offsets.pop() if contiguous else 0  # the instruction adds this itself
+        if (key := tuple(offsets)) not in known:
+            if known:
+                before, address = next(reversed(known.items()))
+                steps = (stride_of(name, d) * (new - old) for d, (new, old) in enumerate(zip(key, before, strict=True)))
+                address = sum((step * size for step in steps), address)
+            else:
+                address = self.site.global_address(shifted(access, -within), contiguous)
+            known[key] = self.site.code.let("address", address)
+        return known[key] + within * size
+
+
+def _place(site: Site, access: Load, count: int, writing: bool, addresses: Addresses | None) -> tuple[str, Expr]:
     name = access.buffer
     if site.storage.memory(name) == "shared":
         stage = site.written_at[name] if writing else site.read_at[name]
@@ -51,7 +79,7 @@ def _place(site: Site, access: Load, count: int, writing: bool) -> tuple[str, Ex
         return "global", cast("uint64", _packed_address(access))
     if count > 1:
         site.arguments.require_aligned_rows(site.storage.buffers[name], count * size_of(access.dtype))
-    return "global", cast("uint64", site.global_address(access, contiguous=count > 1))
+    return "global", cast("uint64", (addresses.of if addresses else site.global_address)(access, count > 1))
 
 
 def _packed_address(access: Load) -> Expr:
@@ -61,16 +89,18 @@ def _packed_address(access: Load) -> Expr:
     return sum(rows, address_of(access.buffer) + byte_count(last, access.dtype) * stride_of(access.buffer, len(outer)))
 
 
-def load(site: Site, access: Load, count: int = 1, guard: Expr = TRUE, own: bool = False) -> list[Expr]:
+def load(
+    site: Site, access: Load, count: int = 1, guard: Expr = TRUE, own: bool = False, addresses: Addresses | None = None
+) -> list[Expr]:
     """Zeros where `guard` fails. `own` reads the stage that the role is writing."""
-    size = 1 if is_packed(access.dtype) else size_of(access.dtype)
-    width, words = (4, count // 2) if size == 2 and count > 1 else (size, count)
+    size, together = 1 if is_packed(access.dtype) else size_of(access.dtype), word_length(access.dtype, count)
+    width, words = size * together, count // together
     start = None if guard is TRUE else const(0, _REGISTER[width])
     registers = [site.code.register(access.buffer, _REGISTER[width], start) for _ in range(words)]
-    space, address = _place(site, access, count, own)
+    space, address = _place(site, access, count, own, addresses)
     with site.code.when(guard):
         site.code.ptx(f"ld.{space}{_vector(words)}.{'u8' if width == 1 else f'b{8 * width}'}", *registers, address)
-    raw: list[Expr] = [half(registers[n // 2], n % 2) for n in range(count)] if words < count else [*registers]
+    raw = [part(word, n, 8 * size) if together > 1 else word for word in registers for n in range(together)]
     if is_packed(access.dtype):
         return [cast("uint16", call("shr", cast(INDEX, raw[0]), access.indices[-1] % 2 * 4) % 16)]
     if is_narrow(access.dtype):
@@ -85,8 +115,16 @@ def bits_of(value: Expr, dtype: str) -> Expr:
     return reinterpret(register, value) if is_float(value.dtype) else cast(register, value)
 
 
-def store(site: Site, access: Load, registers: list[Expr], count: int = 1) -> None:
+def store(
+    site: Site,
+    access: Load,
+    registers: list[Expr],
+    count: int = 1,
+    guard: Expr = TRUE,
+    addresses: Addresses | None = None,
+) -> None:
     """Store `count` elements, whose bits fill `registers`."""
-    space, address = _place(site, access, count, writing=True)
+    space, address = _place(site, access, count, True, addresses)
     bits = 8 * size_of(access.dtype) * count // len(registers)
-    site.code.ptx(f"st.{space}{_vector(len(registers))}.b{bits}", address, *registers)
+    with site.code.when(guard):
+        site.code.ptx(f"st.{space}{_vector(len(registers))}.b{bits}", address, *registers)

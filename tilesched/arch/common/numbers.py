@@ -5,7 +5,8 @@ import struct
 
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, INPUT_ONLY, MANTISSA_BITS, SATURATES_AT, is_float
-from tilesched.ir.expr import Call, Expr, call, cast, const, equal, less, minimum, select
+from tilesched.ir.expr import Call, Expr, call, cast, const, equal, less, minimum, select, weighted_sum
+from tilesched.ir.rewrite import loads
 from tilesched.ir.thread import Code, u32
 
 _SERIES_BELOW = 0.14
@@ -29,7 +30,7 @@ def widen(code: Code, bits: Expr, dtype: str) -> Expr:
         return _widen_float8(code, bits, dtype)
     if BITS[dtype] == 8:
         code.ptx(f"cvt.rn.f16x2.{PTX_TYPES[dtype]}x2", pair := code.register("pair", "uint32"), bits)
-        bits, dtype = half(pair, 0), "float16"
+        bits, dtype = part(pair, 0), "float16"
     code.ptx(f"cvt.f32.{PTX_TYPES[dtype]}", wide := code.register("wide", "float32"), bits)
     return wide
 
@@ -95,7 +96,12 @@ def _narrow_float8(code: Code, value: Expr, dtype: str) -> Expr:
 
 
 def narrow_pair(code: Code, low: Expr, high: Expr, dtype: str) -> Expr:
-    code.ptx(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", pair := code.register("pair", "uint32"), high, low)
+    if BITS[dtype] == 16:
+        code.ptx(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", pair := code.register("pair", "uint32"), high, low)
+        return pair
+    if dtype in INPUT_ONLY or not code.supports("fp8 conversion"):
+        return join(narrow(code, low, dtype), narrow(code, high, dtype), bits=8)
+    code.ptx(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", pair := code.register("pair", "uint16"), high, low)
     return pair
 
 
@@ -113,13 +119,19 @@ def tanh(code: Code, x: Expr) -> Expr:
     return select(less(square, const(_SERIES_BELOW**2, "float32")), near, far)
 
 
-def join(low: Expr, high: Expr) -> Expr:
-    low, high = (cast(INDEX, cast("uint16", part)) for part in (low, high))
-    return u32(low + high * 2**16)
+def join(*parts: Expr, bits: int = 16) -> Expr:
+    """The word that `parts` of so many bits each make up, the first in the low bits."""
+    dtype = f"uint{bits * len(parts)}"
+    for word in loads(parts[0]):
+        if word.dtype == dtype and all(x is part(word, n, bits) for n, x in enumerate(parts)):
+            return word
+    fields = ((cast(INDEX, cast("uint16", x)) % 2**bits, 2 ** (bits * n)) for n, x in enumerate(parts))
+    return cast(dtype, weighted_sum(fields))
 
 
-def half(word: Expr, which: int) -> Expr:
-    return cast("uint16", cast(INDEX, word) // 2 ** (16 * which))
+def part(word: Expr, which: int, bits: int = 16) -> Expr:
+    shifted = cast(INDEX, word) // 2 ** (bits * which)
+    return cast("uint16", shifted if bits == 16 else shifted % 2**bits)
 
 
 def from_lane_at(code: Code, value: Expr, distance: int) -> Expr:

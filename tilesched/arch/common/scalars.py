@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 from tilesched.arch.common import memory, numbers
 from tilesched.arch.site import Site
-from tilesched.ir.dtypes import INDEX, is_narrow, size_of
+from tilesched.ir.dtypes import BITS, INDEX, is_narrow
 from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, linear, select
-from tilesched.ir.layout import LANE
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import loads, substitute, walk, with_children
 from tilesched.ir.task import Task
@@ -66,6 +66,8 @@ class Scalars:
         self._loads = cache(loads)
         self._uses = cache(lambda root: Counter(child for node in walk(root) for child in node.children))
         self._shared: set[Expr] = set()
+        self._columns = cache(self._columns_read)
+        self.addresses = memory.Addresses(site)
 
     def value(self, e: Expr, point: Point | None = None) -> Expr:
         """Narrow floats come as their bits."""
@@ -86,12 +88,24 @@ class Scalars:
 
     def stored_pair(self, low: Point, high: Point) -> Expr:
         """The task's 16-bit values at two points, in one word."""
+        return self.stored_word([low, high])
+
+    def stored_word(self, points: Sequence[Point]) -> Expr:
+        """The bits of the task's values at as many points as share a register."""
         assert self.task
-        match self.task.value:
-            case Call("cast", (wide,), dtype) if is_narrow(dtype) and size_of(dtype) == 2:
-                a, b = (select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in (low, high))
-                return numbers.narrow_pair(self.code, a, b, dtype)
-        return numbers.join(self.stored(low), self.stored(high))
+        value, dtype = self.task.value, self.task.target.dtype
+        if len(points) == 1:
+            return memory.bits_of(self.stored(points[0]), dtype)
+        match value:
+            case Call("cast", (wide,)) if is_narrow(dtype):
+                values = [select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in points]
+                twos = zip(values[::2], values[1::2], strict=True)
+                pairs = [numbers.narrow_pair(self.code, low, high, dtype) for low, high in twos]
+                return numbers.join(*pairs) if len(pairs) > 1 else pairs[0]
+        if len({self._is_data(p) for p in points}) > 1:
+            return numbers.join(*map(self.stored, points), bits=BITS[dtype])
+        word = numbers.join(*(self.value(value, p) for p in points), bits=BITS[dtype])
+        return select(self._is_data(points[0]), word, const(0, word.dtype))
 
     def _is_data(self, point: Point) -> Expr:
         assert self.task
@@ -151,32 +165,34 @@ class Scalars:
                 return at(x) * at(reciprocal)
         return with_children(e, [at(child) for child in e.children])
 
-    def _run_lengths(self, e: Load, access: Load) -> list[int]:
-        """A thread has two neighbours of a fragment, and all of a row that lanes do not share."""
-        if not (self.task and self.task.layout and e.indices):
-            return []
-        if LANE in access.indices[-1].variables:
-            return [2]
-        own = [axis.size.high for axis in self.task.axes if linear(e.indices[-1])[0].get(axis.var) == 1]
-        return [length for length in memory.run_lengths(e.dtype) if length <= max(own, default=0)]
+    def _columns_read(self, buffer: str) -> set[Expr]:
+        """The last indices at which the thread reads a buffer."""
+        if not (self.task and self.task.layout):
+            return set()
+        columns = {index for x in self.task.reads if x.buffer == buffer for index in x.indices[-1:]}
+        return {substitute(index, p.coordinates) for p in points_of(self.task, self.site) for index in columns}
 
     def _load(self, e: Load, point: Point, guard: Expr) -> Expr:
         site = self.site
         if e in point.registers:
             number = point.registers[e]
             if e.buffer in site.storage.packed:
-                return numbers.half(site.register(e.buffer, number // 2), number % 2)
+                return numbers.part(site.register(e.buffer, number // 2), number % 2)
             return site.register(e.buffer, number)
         access = Load(e.buffer, tuple(self._value(index, point, guard) for index in e.indices), e.dtype)
         if self.task or site.storage.memory(e.buffer) == "shared":
             guard = memory.is_inside(site, access)
         count, which = 1, 0
-        for length in self._run_lengths(e, access):
+        for length in memory.run_lengths(e.dtype) if e.indices and self._columns(e.buffer) else ():
             shift = linear(access.indices[-1])[1] % length
-            if memory.starts_a_run(site, first := memory.shifted(access, -shift), length):
+            first, column = memory.shifted(access, -shift), substitute(e.indices[-1], point.coordinates) - shift
+            if memory.starts_a_run(site.storage, first, length) and self._columns(e.buffer).issuperset(
+                column + n for n in range(length)
+            ):
                 access, count, which = first, length, shift
                 guard = memory.is_inside(site, access)
                 break
         if (access, guard) not in self._loaded or len(self._loaded[access, guard]) < count:
-            self._loaded[access, guard] = memory.load(site, access, count, guard)
+            addresses = self.addresses if self.task else None
+            self._loaded[access, guard] = memory.load(site, access, count, guard, addresses=addresses)
         return self._loaded[access, guard][which]

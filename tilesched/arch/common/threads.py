@@ -1,15 +1,17 @@
-"""Any operation, by ordinary threads: over its layout where registers are involved, else in a strided loop."""
+"""Any operation, by ordinary threads: over a layout where tiles are involved, else in a strided loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
 
 from tilesched.arch.common import memory, numbers
+from tilesched.arch.common.runs import copy_layout, copy_runs
 from tilesched.arch.common.scalars import Point, Scalars, in_window, looped_axes, points_of
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
-from tilesched.ir.dtypes import arithmetic_type, size_of
+from tilesched.ir.dtypes import BITS, arithmetic_type
 from tilesched.ir.expr import (
     FALSE,
     ONE,
@@ -18,6 +20,7 @@ from tilesched.ir.expr import (
     Call,
     Expr,
     Load,
+    Var,
     all_of,
     call,
     cast,
@@ -36,6 +39,10 @@ from tilesched.ir.task import Task
 from tilesched.ir.thread import Branch, Registers, element
 
 _CHAINS = 4  # independent partial results, so that each operation need not wait for the one before
+# For a tile without register operands. What comes from global memory takes longer, and has twice the runs and batch.
+_UNROLLED_ELEMENTS, _UNROLLED_RUNS = 64, 16
+_BATCH = 8  # the registers that a thread fills before it stores them
+_SHORTEST_RAGGED_RUN = 4
 
 
 def reduces_across_lanes(op: Operation) -> bool:
@@ -49,10 +56,15 @@ def reduces_across_lanes(op: Operation) -> bool:
 
 
 def _emit(task: Task, site: Site) -> None:
-    if task.layout is None:
-        _strided(task, site)
-        return
-    emit = _reduce_registers if task.combiner else _map_registers
+    if task.layout:
+        _in_versions(task, site, _reduce_registers if task.combiner else _map_registers)
+    elif task.combiner or not all(task.sizes) or not task.touches(site.storage.shapes):
+        _strided(task, site)  # it asks nothing of a tensor's alignment, so the plain schedule takes any view
+    else:
+        _tiled(task, site)
+
+
+def _in_versions(task: Task, site: Site, emit: Callable[[Task, Site], None]) -> None:
     arms = []
     if task.extremum:
         test = Scalars(site, task).value(task.extremum[0])
@@ -69,7 +81,7 @@ def _emit(task: Task, site: Site) -> None:
 
 def versions(task: Task) -> list[tuple[Expr, Task]]:
     """Where a test for the whole tile shows masks and edges to be idle, a version without them comes first."""
-    own, axes = {axis.var for axis in task.axes}, list(task.axes)
+    own, axes = _own(task), list(task.axes)
     shortcuts = [
         e
         for e in walk(task.value)
@@ -89,6 +101,31 @@ def versions(task: Task) -> list[tuple[Expr, Task]]:
 
 def _target(task: Task, point: Point) -> Load:
     return Load(task.name, tuple(substitute(i, point.coordinates) for i in task.target.indices), task.target.dtype)
+
+
+def _tiled(task: Task, site: Site) -> None:
+    """A constant tile to or from shared memory, in pieces and batches that leave the role its registers."""
+    threads, elements, runs = site.warps * WARP_SIZE, math.prod(task.sizes), copy_runs(task, site.storage)
+    depth = 1 + any(site.storage.memory(x.buffer) == "global" for x in task.reads if x.variables & _own(task))
+    run, block = max(runs, default=1), math.prod(runs)
+    room = max(min(_UNROLLED_ELEMENTS, _UNROLLED_RUNS * depth * run), block) * threads
+    if elements <= room:
+        batch = -(-_BATCH * depth * memory.word_length(task.target.dtype, run) // block) * block
+        task = replace(task, layout=copy_layout(task, site.storage, site.warps))
+        _in_versions(task, site, partial(_map_to_memory, batch=batch))
+        return
+    number, size = next((n, size) for n, size in enumerate(task.sizes) if size > 1)
+    most = max(room * size // elements, 1)
+    piece = next(n for n in range(most, 0, -1) if size % n == 0)
+    if elements // size * piece < threads:
+        _strided(task, site)
+        return
+    with site.code.loop("piece", const(size // piece)) as index:
+        _tiled(task.narrowed(number, index * piece, piece), site)
+
+
+def _own(task: Task) -> set[Var]:
+    return {axis.var for axis in task.axes}
 
 
 def _strided(task: Task, site: Site) -> None:
@@ -149,45 +186,69 @@ def _accumulate_in_memory(task: Task, site: Site, target: Load, total: Expr) -> 
 
 
 def _map_registers(task: Task, site: Site) -> None:
-    assert task.layout
-    code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
-    if site.storage.memory(task.name) == "register":
-        if task.name in site.storage.packed:
-            by_register = {point.registers[task.target]: point for point in points}
-            for n in sorted(by_register)[::2]:
-                code.assign(site.register(task.name, n // 2), scalars.stored_pair(by_register[n], by_register[n + 1]))
-            return
-        for point in points:
-            value = scalars.stored(point)
-            with code.when(in_window(task.axes, point)):
-                code.assign(site.register(task.name, point.registers[task.target]), value)
+    if site.storage.memory(task.name) != "register":
+        _map_to_memory(task, site)
         return
+    code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
+    if task.name in site.storage.packed:
+        by_register = {point.registers[task.target]: point for point in points}
+        for n in sorted(by_register)[::2]:
+            code.assign(site.register(task.name, n // 2), scalars.stored_pair(by_register[n], by_register[n + 1]))
+        return
+    for point in points:
+        value = scalars.stored(point)
+        with code.when(in_window(task.axes, point)):
+            code.assign(site.register(task.name, point.registers[task.target]), value)
+
+
+def _map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
+    """The stores of each `batch` of points come after all its values, so that no load waits behind a store."""
+    assert task.layout
+    scalars, points, dtype = Scalars(site, task), points_of(task, site), task.target.dtype
     holder = task.layout.first_holder(range(len(task.axes)))
     is_whole_tile = tuple(task.sizes) == site.storage.shapes.get(task.name)  # then nothing else is there to spoil
     checked = tuple(axis for n, axis in enumerate(task.axes) if n not in task.zeroed and not is_whole_tile)
+    remaining: dict[Load, tuple[Point, Expr]] = {}
 
     def is_written(point: Point) -> Expr:
         return call("and", holder, call("and", in_window(task.axes, point), scalars.is_valid(checked, point)))
 
-    remaining = {_target(task, point): point for point in points}
-
     def is_run(first: Load, length: int) -> bool:
-        run = [remaining.get(memory.shifted(first, n)) for n in range(length)]
-        return memory.starts_a_run(site, first, length) and len({p and is_written(p) for p in run}) == 1
+        run = [memory.shifted(first, n) for n in range(length)]
+        if not memory.starts_a_run(site.storage, first, length) or any(x not in remaining for x in run):
+            return False
+        conditions = {remaining[x][1] for x in run}
+        return len(conditions) == 1 or (length >= _SHORTEST_RAGGED_RUN and FALSE not in conditions)
 
-    stores = []  # after all the values, so that no load waits behind a store
-    while remaining:
-        target, point = next(iter(remaining.items()))
-        length = next((n for n in memory.run_lengths(target.dtype) if is_run(target, n)), 1)
-        run = [remaining.pop(memory.shifted(target, n)) for n in range(length)]
-        if length > 1 and size_of(target.dtype) == 2:
-            bits = [scalars.stored_pair(*run[n : n + 2]) for n in range(0, length, 2)]
-        else:
-            bits = [memory.bits_of(scalars.stored(p), target.dtype) for p in run]
-        stores.append((is_written(point), target, bits, len(run)))
-    for condition, target, bits, count in stores:
-        with code.when(condition):
-            memory.store(site, target, bits, count)
+    batch = batch or max(len(points), 1)
+    for start in range(0, len(points), batch):
+        remaining.update({_target(task, p): (p, is_written(p)) for p in points[start : start + batch]})
+        stores = []
+        while remaining:
+            target = next(iter(remaining))
+            length = next((n for n in memory.run_lengths(dtype) if is_run(target, n)), 1)
+            run, conditions = zip(*(remaining.pop(memory.shifted(target, n)) for n in range(length)), strict=True)
+            together = memory.word_length(dtype, length)
+            words = [scalars.stored_word(run[n : n + together]) for n in range(0, length, together)]
+            stores.append((target, words, conditions))
+        for store in stores:
+            _store_run(site, scalars.addresses, *store)
+
+
+def _store_run(
+    site: Site, addresses: memory.Addresses, first: Load, words: list[Expr], conditions: Sequence[Expr]
+) -> None:
+    """In one instruction, unless an edge cuts the run."""
+    whole, together = all_of(conditions), len(conditions) // len(words)
+    if whole is not FALSE:
+        memory.store(site, first, words, len(conditions), whole, addresses)
+    if len(set(conditions)) > 1:
+        with site.code.when(call("and", call("not", whole), reduce(partial(call, "or"), conditions))):
+            inner = memory.Addresses(site)
+            for n, condition in enumerate(conditions):
+                word = words[n // together]
+                bits = numbers.part(word, n % together, BITS[first.dtype]) if together > 1 else word
+                memory.store(site, memory.shifted(first, n), [bits], guard=condition, addresses=inner)
 
 
 def _reduce_found(task: Task, site: Site, parts: Registers) -> None:

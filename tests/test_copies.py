@@ -1,0 +1,59 @@
+"""Tiles that threads move to and from shared memory."""
+
+import numpy as np
+import pytest
+from tvm import te
+
+import tilesched as ts
+from tests.graphs import tensor
+from tests.support import TARGET, assert_matches, build_quietly, inputs_for
+
+
+def through_shared(operator, rows, columns, warps=4):
+    """The first input goes to shared memory, the result from there to shared memory, and that to its tensor."""
+    s = ts.Schedule(operator, TARGET)
+    s.bind([s.split(axis, size)[0] for axis, size in zip(s.axes("Y"), (rows, columns), strict=True)])
+    s.specialize([s.cache_read("X", "shared"), s.cache_write("Y", "shared"), "Y"], "all", warps)
+    return s
+
+
+def counting(shape, dtype):
+    return (np.arange(np.prod(shape)).reshape(shape) * 7 % 251 - 125).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "tile", "warps", "store"),
+    [
+        ("float16", (40, 72), (32, 64), 4, "v4.b32"),
+        ("float16", (40, 67), (32, 64), 8, "b16"),
+        ("float16", (40, 68), (16, 24), 3, "v2.b32"),
+        ("int8", (20, 144), (16, 128), 4, "v4.b32"),
+        ("int8", (20, 70), (16, 64), 4, "b16"),
+        ("float64", (9, 10), (4, 8), 1, "v2.b64"),
+        ("float32", (70, 65), (64, 64), 1, "b32"),
+    ],
+)
+def test_tiles_move_in_the_widest_runs(dtype, shape, tile, warps, store, execute):
+    X = tensor(*shape, dtype=dtype, name="X")
+    s = through_shared(ts.Operator([X], [te.compute(shape, lambda i, j: -X[i, j], "Y")]), *tile, warps)
+    x = counting(shape, dtype)
+    assert_matches(execute(s, x), -x)
+    assert f"st.global.{store}" in build_quietly(s).ptx
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("int8", (48, 80)), ("float16", (40, 72)), ("float16", (37, 67))])
+def test_transposed_tiles(dtype, shape, execute):
+    X = tensor(*shape, dtype=dtype, name="X")
+    s = through_shared(ts.Operator([X], [te.compute(shape[::-1], lambda i, j: X[j, i], "Y")]), 64, 32)
+    assert_matches(execute(s, x := counting(shape, dtype)), x.T)
+
+
+def test_an_edge_that_cuts_a_run(execute):
+    X = tensor(5, 43, dtype="float16", name="X")
+    s = ts.Schedule(operator := ts.Operator([X], [te.compute(X.shape, lambda i, j: X[i, j] + X[i, j], "Y")]), TARGET)
+    packed = s.repack("X")
+    s.bind([s.split(axis, size)[0] for axis, size in zip(s.axes(packed), (4, 32), strict=True)])
+    s.cache_read("X", "shared", packed)
+    (x,) = inputs_for(operator)
+    assert_matches(execute(s, x), x + x)
+    assert "st.global.v4.b32" in build_quietly(s).ptx
