@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import tilesched as ts
-from benchmarks.run import HERE, race
+from benchmarks.race import Peer, race
+from benchmarks.run import HERE
 
 if __name__ == "__main__":
     page: dict[str, Any] = {}
@@ -15,5 +16,5 @@ if __name__ == "__main__":
         exec(block, page)
     by_hand, tuned = page["kernel"], ts.compile(page["op"], log=HERE / "tuning.jsonl")
     print(ts.check(by_hand))
-    times = race(tuned, {"by hand": lambda inputs, out: by_hand(*inputs, out=out)})
-    print(f"tuned ({tuned.origin}) {times['tilesched'] * 1e6:.1f} us, by hand {times['by hand'] * 1e6:.1f} us")
+    times = race(tuned, {"by hand": Peer(lambda inputs, out: by_hand(*inputs, out=out))})
+    print(f"tuned ({tuned.origin}) {times.ours * 1e6:.1f} us, by hand {times.peers['by hand'] * 1e6:.1f} us")

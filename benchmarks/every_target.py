@@ -9,6 +9,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import tilesched as ts
+from benchmarks.counts import operations_of
 from tilesched.arch.target import TARGETS
 from tilesched.autotune.workloads import Workload, read_workloads
 
@@ -19,7 +20,8 @@ def faults(job: tuple[str, Workload]) -> list[str]:
         warnings.simplefilter("ignore", ts.TileschedWarning)
         report = ts.compile(workload.declare(), target).report()
     products = [launch for launch in report.launches if any("mma" in name for name in launch.instructions)]
-    return [*report.warnings, *[f"its products take {len(products)} launches"] * (len(products) != 1)]
+    wanted = 1 if operations_of(workload) else 0
+    return [*report.warnings, *[f"its products take {len(products)} launches"] * (len(products) != wanted)]
 
 
 def main() -> int:

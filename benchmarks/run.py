@@ -2,98 +2,100 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from functools import partial
 from importlib import metadata
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import tilesched as ts
-from benchmarks.peers import Peer, fixed_inputs, operations_of, peers_of
-from tilesched.autotune.harness import copies_to_rotate
+from benchmarks.counts import bytes_of, operations_of
+from benchmarks.data import fixed_inputs
 from tilesched.autotune.log import now, open_log, versions
 from tilesched.autotune.trials import Runner
 from tilesched.autotune.workloads import Workload, read_workloads
 from tilesched.runtime import driver
-from tilesched.runtime.timing import Stopwatch, Work
+from tilesched.schedule.targets import resolve_target
 
 HERE = Path(__file__).parent
-ROUNDS, ROUND_SECONDS = 31, 0.015
-_AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
+_MOST_BUILDERS = 8
+
+Kernels = Generator[Callable[[], ts.Kernel], None, None]
+"""For each workload, a function that gives its kernel or raises."""
 
 
-def _tensors(tensors: Sequence[Any], fixed: dict[str, Any]) -> list[Any]:
-    return [
-        fixed[t.name] if t.name in fixed else torch.randn(t.shape_at({}), device="cuda", dtype=getattr(torch, t.dtype))
-        for t in tensors
-    ]
+def _steering(workload: Workload) -> dict[str, Any]:
+    """The inputs that decide which work is done, so that tuning and checking must have them too."""
+    return {name: array for name, array in fixed_inputs(workload).items() if array.dtype.kind != "f"}
 
 
-def race(kernel: ts.Kernel, peers: dict[str, Peer], fixed: dict[str, Any] | None = None) -> dict[str, float]:
-    """Seconds a call of the kernel ("tilesched") and of each peer, on the same rotating sets of normal data.
-
-    The inputs that `fixed` names are the same in every set.
-    """
-    signature = kernel.plan.signature
-
-    def new_set() -> tuple[list[Any], Any]:
-        return _tensors(signature.inputs, fixed or {}), _tensors(signature.outputs, {})[0]
-
-    sets = [new_set()]
-    count = copies_to_rotate(sum(tensor.nbytes for tensor in (*sets[0][0], sets[0][1])))
-    sets += [new_set() for _ in range(count - 1)]
-    ours = kernel(*sets[0][0]).float()
-    for name, peer in peers.items():
-        try:
-            theirs = peer(*sets[0]).float()
-        except RuntimeError as error:  # a peer that refuses one workload must not end the run
-            raise ts.TileschedError(f"{name} cannot run it: {error}") from error
-        if not (gap := float((theirs - ours).norm() / ours.norm())) < _AGREEMENT:
-            raise ts.CheckError(f"{kernel.name} and {name} differ by {gap:.3g} in norm.")
-
-    def work(peer: Peer) -> Work:
-        def enqueue(number: int, stream: int) -> None:
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-                peer(*sets[number % count])
-
-        return enqueue
-
-    entrants: dict[str, Peer] = {"tilesched": lambda inputs, out: kernel(*inputs, out=out), **peers}
-    times = Stopwatch().compare([work(entrant) for entrant in entrants.values()], ROUNDS, ROUND_SECONDS)
-    return dict(zip(entrants, times, strict=True))
+def _untuned(workload: Workload, target: str, log: Path) -> ts.Kernel:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*The cost model chooses instead")
+        return ts.compile(workload.declare(), target, log if log.exists() else None)
 
 
-def measure(workload: Workload, log: Path, trials: int, more: bool, runner: Runner) -> dict[str, Any]:
-    operator, peers = workload.declare(), peers_of(workload)
-    logged = [r for r in open_log(log) if r.operator.key == operator.key and r.device == runner.device.name]
-    if more or not any(record.final for record in logged):
-        ts.tune(operator, trials=trials, log=log, runner=runner)
-    kernel = ts.compile(operator, log=log)
-    verdict = ts.check(kernel)
-    times = race(kernel, peers, fixed_inputs(workload))
-    ours, peer = times.pop("tilesched"), min(times, key=times.__getitem__)
+def untuned_kernels(workloads: Sequence[Workload], log: Path) -> Kernels:
+    """Other processes build them while the GPU times those before."""
+    target = resolve_target(None).name
+    pool = ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_BUILDERS), get_context("spawn"))
+    try:
+        yield from [pool.submit(_untuned, workload, target, log).result for workload in workloads]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def tuned_kernels(workloads: Sequence[Workload], log: Path, trials: int, more: bool) -> Kernels:
+    def tuned(workload: Workload) -> ts.Kernel:
+        operator = workload.declare()
+        logged = [r for r in open_log(log) if r.operator.key == operator.key and r.device == runner.device.name]
+        if more or not any(record.final for record in logged):
+            ts.tune(operator, trials=trials, log=log, runner=runner, inputs=_steering(workload) or None)
+        return ts.compile(operator, log=log)
+
+    with Runner() as runner:
+        yield from (partial(tuned, workload) for workload in workloads)
+
+
+def measure(workload: Workload, kernel: ts.Kernel) -> dict[str, Any]:
+    from benchmarks.peers import peers_of  # with PyTorch, which the building processes do without
+    from benchmarks.race import race
+
+    signature, steering = kernel.plan.signature, _steering(workload)
+    verdict = ts.check(kernel, *(steering.get(tensor.name) for tensor in signature.inputs))
+    times = race(kernel, peers := peers_of(workload), fixed_inputs(workload))
+    peer = min(times.peers, key=times.peers.__getitem__)
     return {
         "suite": workload.suite,
         "name": workload.name,
         "parameters": workload.parameters,
-        "seconds": ours,
+        "seconds": times.ours,
         "peer": peer,
-        "peer_seconds": times[peer],
-        "ratio": times[peer] / ours,
-        "tflops": operations_of(workload) / ours / 1e12,
+        "peer_seconds": times.peers[peer],
+        "ratio": times.peers[peer] / times.ours,
+        "baseline": peers[peer].baseline,
+        "settings": times.peers,
+        "skipped": times.skipped,
+        "tflops": operations_of(workload) / times.ours / 1e12,
+        "terabytes_a_second": bytes_of(signature) / times.ours / 1e12,
+        "origin": kernel.origin,
         "choices": kernel.schedule.trace.choices,
         "evidence": verdict.evidence,
-        "device": runner.device.name,
+        "device": driver.current_device().name,
         "versions": versions() | _peer_versions(),
         "time": now(),
     }
 
 
 def _peer_versions() -> dict[str, str]:
-    wanted = ("torch", "triton", "nvidia-cublas", "nvidia-cudnn")
+    wanted = ("torch", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-cusparselt")
     return {
         d.name: d.version
         for d in sorted(metadata.distributions(), key=lambda d: d.name)
@@ -102,16 +104,31 @@ def _peer_versions() -> dict[str, str]:
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| Workload | Ours, us | TFLOP/s | Peer, us | Peer over ours |", "|---|--:|--:|--:|--:|"]
+    lines = ["| Workload | Ours, us | TFLOP/s | Peer, us | Peer over ours | Peer |", "|---|--:|--:|--:|--:|---|"]
     for suite in dict.fromkeys(row["suite"] for row in rows):
         own = [row for row in rows if row["suite"] == suite]
         for r in own:
-            cells = f"{r['seconds'] * 1e6:.1f} | {r['tflops']:.0f} | {r['peer_seconds'] * 1e6:.1f} | {r['ratio']:.3f}"
-            lines.append(f"| {r['name']} | {cells} |")
-        lines.append(
-            f"| **{suite}**, geometric mean | | | | **{statistics.geometric_mean(r['ratio'] for r in own):.3f}** |"
-        )
+            name = r["name"] if _is_tuned(r) else f"{r['name']} (not tuned)"
+            rate = f"{r['tflops']:.0f}" if r["tflops"] else f"{r['terabytes_a_second']:.2f} TB/s"
+            cells = f"{r['seconds'] * 1e6:.1f} | {rate} | {r['peer_seconds'] * 1e6:.1f} | {r['ratio']:.3f}"
+            lines.append(f"| {name} | {cells} | {r['peer']}{', as a baseline' if r.get('baseline') else ''} |")
+        mean = statistics.geometric_mean(r["ratio"] for r in own)
+        lines.append(f"| **{suite}**, geometric mean | | | | **{mean:.3f}** | |")
     return "\n".join(lines)
+
+
+def _is_tuned(row: dict[str, Any]) -> bool:
+    return bool(row.get("origin", "measured") == "measured")
+
+
+def _has_crashed() -> bool:
+    """After a fault in a kernel, every later call in this process fails."""
+    try:
+        with driver.using(driver.current_device().ordinal):
+            driver.call("cuCtxSynchronize")
+    except ts.DeviceError:
+        return True
+    return False
 
 
 def main() -> int:
@@ -121,9 +138,10 @@ def main() -> int:
     parser.add_argument("--log", type=Path, default=HERE / "tuning.jsonl")
     parser.add_argument("--results", type=Path, default=HERE / "results.jsonl", help="rows already here are kept")
     parser.add_argument("--again", action="store_true", help="time rows again that the results already have")
-    parser.add_argument("--trials", type=int, default=64)
+    parser.add_argument("--trials", type=int, default=64, help="with 0, what the log lacks is predicted, not tuned")
     parser.add_argument("--tune-more", action="store_true", help="tune up to --trials even where the log has a winner")
     options = parser.parse_args()
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool takes longer to start than a kernel to build
 
     workloads = [
         w for w in read_workloads(options.workloads) if not options.suite or {w.suite, w.name} & {*options.suite}
@@ -132,23 +150,40 @@ def main() -> int:
         raise ts.ArgumentError(f"{options.workloads} has no workload or suite called {', '.join(options.suite or ())}.")
     lines = options.results.read_text("utf-8-sig").split("\n") if options.results.exists() else []
     rows = {(row["device"], row["suite"], row["name"]): row for row in map(json.loads, filter(str.strip, lines))}
-    keys, failures = [(driver.current_device().name, w.suite, w.name) for w in workloads], 0
-    with Runner() as runner:
-        for key, workload in zip(keys, workloads, strict=True):
-            if key in rows and rows[key]["parameters"] == workload.parameters and not options.again:
-                continue
+    device, failures = driver.current_device().name, 0
+
+    def key(workload: Workload) -> tuple[str, str, str]:
+        return device, workload.suite, workload.name
+
+    def is_done(workload: Workload) -> bool:
+        row = rows.get(key(workload))
+        return row is not None and row["parameters"] == workload.parameters and (_is_tuned(row) or not options.trials)
+
+    left = [workload for workload in workloads if options.again or not is_done(workload)]
+    kernels = (
+        tuned_kernels(left, options.log, options.trials, options.tune_more)
+        if options.trials
+        else untuned_kernels(left, options.log)
+    )
+    with closing(kernels):
+        for workload, kernel in zip(left, kernels, strict=False):
             try:
-                rows[key] = measure(workload, options.log, options.trials, options.tune_more, runner)
-            except ts.TileschedError as error:
+                row = rows[key(workload)] = measure(workload, kernel())
+            except Exception as error:  # one workload must not end the run
                 failures += 1
-                print(f"{workload.name} failed: {error}", file=sys.stderr)
+                print(f"{workload.name} failed: {type(error).__name__}: {error}", file=sys.stderr)
+                if _has_crashed():
+                    print("The GPU's context is lost. Run the remaining workloads with --suite.", file=sys.stderr)
+                    break
                 continue
-            print(f"{workload.name}: {rows[key]['ratio']:.3f} {list(rows[key]['choices'].values())}", file=sys.stderr)
+            print(f"{workload.name}: {row['ratio']:.3f} {row['peer']} {list(row['choices'].values())}", file=sys.stderr)
+            for peer, why in row["skipped"].items():
+                print(f"  skipped {peer}: {why}", file=sys.stderr)
             (draft := options.results.with_suffix(".draft")).write_text(
                 "".join(json.dumps(r) + "\n" for r in rows.values())
             )
             draft.replace(options.results)
-    print(table([rows[key] for key in keys if key in rows]))
+    print(table([rows[key(workload)] for workload in workloads if key(workload) in rows]))
     return min(failures, 1)
 
 

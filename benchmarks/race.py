@@ -1,0 +1,123 @@
+"""Time a kernel and its peers in interleaved rounds, on the same rotating sets of data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+import tilesched as ts
+from benchmarks.counts import bytes_of
+from tilesched.autotune.harness import copies_to_rotate
+from tilesched.ir.signature import Signature, Tensor
+from tilesched.runtime.timing import Stopwatch
+
+ROUNDS, ROUND_SECONDS = 31, 0.015
+_AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
+_REASON_LENGTH = 300
+
+Arguments = tuple[Sequence[Any], Any]
+"""Operands, and an output."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    call: Callable[[Sequence[Any], Any], Any]
+    """Takes its operands and an output that it may fill, and returns the result."""
+    prepare: Callable[[Sequence[Any]], Sequence[Any]] = tuple
+    """Its operands from the operator's inputs. It is called for each set of them, outside the timing."""
+    baseline: bool = False
+    """It races only if no other peer can."""
+    expected: Callable[[Sequence[Any]], Any] | None = None
+    """The right result for its operands, if that is not the kernel's."""
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds a call."""
+
+    ours: float
+    peers: dict[str, float]
+    skipped: dict[str, str]
+    """The peers that could not race, and why."""
+
+
+def new_arguments(signature: Signature, fixed: Mapping[str, NDArray[Any]], device: str) -> Arguments:
+    """Normal floats, uniform integers, and copies of the inputs that `fixed` names."""
+
+    def new(tensor: Tensor) -> Any:
+        shape, dtype = tensor.shape_at({}), getattr(torch, tensor.dtype)
+        if tensor.name in fixed:
+            return torch.from_numpy(fixed[tensor.name].copy()).to(device)
+        if dtype.is_floating_point:
+            return torch.randn(shape, device=device).to(dtype)
+        return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype, device=device)
+
+    return [new(tensor) for tensor in signature.inputs], new(signature.outputs[0])
+
+
+@cache
+def _stopwatch() -> Stopwatch:
+    return Stopwatch()
+
+
+def _work(peer: Peer, sets: Sequence[Arguments]) -> Callable[[int, int], Any]:
+    def enqueue(number: int, stream: int) -> Any:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+            return peer.call(*sets[number % len(sets)])
+
+    return enqueue
+
+
+def _replayed(work: Callable[[int, int], Any]) -> Any:
+    """The result that a graph of one call gives, which is zero if the work escapes the capture."""
+    results = []
+    torch.cuda.synchronize()
+    work(0, int(_stopwatch().stream))  # compiles, searches and allocates
+    torch.cuda.synchronize()
+    replay = _stopwatch().replay(lambda number, stream: results.append(work(number, stream)), 1)
+    results[0].zero_()
+    torch.cuda.synchronize()
+    replay()
+    return results[0]
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, ts.DeviceError):  # the end of a capture fails too, after what broke it
+        return f"it cannot be captured in a graph: {error.__context__ or error}"
+    return f"{type(error).__name__}: {error}"
+
+
+def race(kernel: ts.Kernel, peers: Mapping[str, Peer], fixed: Mapping[str, NDArray[Any]] | None = None) -> Times:
+    """A peer is skipped if it refuses, cannot be captured, or gives another result. One must remain."""
+    signature = kernel.plan.signature
+    sets = [new_arguments(signature, fixed or {}, "cuda") for _ in range(copies_to_rotate(bytes_of(signature)))]
+    ours, works, skipped = kernel(*sets[0][0]).float(), {}, {}
+
+    @cache
+    def prepared(prepare: Callable[[Sequence[Any]], Sequence[Any]]) -> list[Arguments]:
+        return [(prepare(inputs), out) for inputs, out in sets]
+
+    def enter(name: str, peer: Peer) -> None:
+        work = _work(peer, own := prepared(peer.prepare))
+        right = peer.expected(own[0][0]) if peer.expected else ours
+        if not (gap := float((_replayed(work).float() - right).norm() / right.norm())) < _AGREEMENT:
+            raise ts.CheckError(f"its result differs by {gap:.3g} in norm.")
+        works[name] = work
+
+    for baseline in (False, True):
+        for name in [] if works else [name for name, peer in peers.items() if peer.baseline == baseline]:
+            try:
+                enter(name, peers[name])
+            except Exception as error:  # the libraries refuse with errors of many classes
+                skipped[name] = " ".join(_reason(error).split())[:_REASON_LENGTH]
+                with suppress(RuntimeError):  # PyTorch's next launch reports, and so clears, what a failed capture left
+                    ours.new_ones(1)
+    if not works:
+        raise ts.TileschedError("no peer can race. " + " ".join(f"{name}: {why}" for name, why in skipped.items()))
+    own = _work(Peer(lambda inputs, out: kernel(*inputs, out=out)), sets)
+    first, *others = _stopwatch().compare([own, *works.values()], ROUNDS, ROUND_SECONDS)
+    return Times(first, dict(zip(works, others, strict=True)), skipped)
