@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import INDEX
-from tilesched.ir.expr import Const, Expr, Var, equal, minimum, product, select
+from tilesched.ir.expr import Const, Expr, Load, Sum, Var, at_most, equal, minimum, product, select
 from tilesched.ir.program import Body, For, Let, Statement, descend, transform
+from tilesched.ir.rewrite import loads, with_children
 from tilesched.ir.task import Task
 from tilesched.ir.thread import BLOCK, BLOCKS
 from tilesched.lower.unit import Unit
+from tilesched.schedule.grid import most_trips
 
 MOST_TILES = 2**30
 """Keeps the arithmetic on tile numbers in 32 bits."""
@@ -30,21 +33,25 @@ def map_to_grid(unit: Unit) -> Unit:
     blocks = [loop for loop in bound if loop.kind == "block"]
     ranks = sorted((loop for loop in bound if loop.kind == "cluster"), key=lambda loop: loop.paired)
     cluster = {loop.var: loop.stop.high for loop in ranks}
-    size, tiles = math.prod(cluster.values()), product(loop.stop for loop in blocks)
+    size, tiles = math.prod(cluster.values()), product(map(most_trips, blocks))
     if tiles.low > MOST_TILES:
         raise ScheduleError(
             f"build: the grid has {tiles.low:,} tiles, and the limit is {MOST_TILES:,}. Use larger tiles."
         )
     tile = Var("tile", "grid", INDEX, 0, max(min(tiles.high, MOST_TILES) - 1, 0))
-    body = (*position(blocks, tile), *_multicast(body, cluster))
+    body = _read_once(unit, _multicast(body, cluster), blocks)
+    counts = {x.var: Var(f"{x.var.name}#count", "grid", INDEX, *x.stop.bounds) for x in blocks if loads(x.stop)}
+    counted = [replace(loop, stop=counts.get(loop.var, loop.stop)) for loop in blocks]
+    body = (*position(counted, tile), *body)
     persistent = any(loop.persistent for loop in blocks)
     body = (
-        (For(body, tile, tiles, BLOCK // size, BLOCKS // size, "block"),)
-        if persistent
+        (For(body, tile, product(loop.stop for loop in counted), BLOCK // size, BLOCKS // size, "block"),)
+        if persistent or counts  # the grid is as large as a count can be, so some blocks may have no tile
         else (Let(tile, BLOCK // size), *body)
     )
     extents = list(cluster.values())
     lets = [Let(var, BLOCK // math.prod(extents[n + 1 :]) % extents[n]) for n, var in enumerate(cluster)]
+    lets += [Let(counts[loop.var], loop.stop) for loop in blocks if loop.var in counts]
     return replace(unit, body=(*lets, *body), cluster=cluster, clusters=tiles, persistent=persistent)
 
 
@@ -79,6 +86,36 @@ def position(loops: list[For], tile: Expr) -> list[Let]:
         lets += [Let(outer.var, band * outer.band + step % height), Let(inner.var, column)]
         tile = named("rest", tile // area)
     return lets
+
+
+def _read_once(unit: Unit, body: Body, blocks: list[For]) -> Body:
+    """What a table says of a tile is read when the tile starts, and not again in each of its steps."""
+    listed: dict[Expr, Expr] = {loop.var: most_trips(loop) for loop in blocks if loads(loop.stop)}
+    names: dict[Expr, Var] = {}
+
+    def is_there(load: Load) -> bool:
+        buffer = unit.storage.buffers[load.buffer]
+        ends = (listed.get(index, index + 1) for index in load.indices)
+        return buffer.memory == "global" and all(
+            index.low >= 0 and at_most(end, extent)
+            for index, end, extent in zip(load.indices, ends, buffer.shape, strict=True)
+        )
+
+    @cache
+    def named(e: Expr) -> Expr:
+        if e.variables.isdisjoint(listed) or not loads(e):
+            return e
+        if (
+            e.dtype == INDEX
+            and not isinstance(e, Sum)
+            and e.variables <= listed.keys()
+            and all(map(is_there, loads(e)))
+        ):
+            return names.setdefault(e, Var(f"entry#{len(names)}", "grid", INDEX, *e.bounds))
+        return with_children(e, [named(child) for child in e.children])
+
+    body = tuple(node.changed(named) for node in body) if listed else body
+    return (*(Let(var, e) for e, var in names.items()), *body)
 
 
 def _multicast(body: Body, cluster: dict[Var, int]) -> Body:

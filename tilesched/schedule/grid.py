@@ -4,12 +4,20 @@ import math
 from dataclasses import replace
 
 from tilesched.arch.target import LARGEST_CLUSTER, Target
-from tilesched.ir.expr import as_int
+from tilesched.ir.expr import Call, Expr, as_int
 from tilesched.ir.program import For, Program, descend, operations
 from tilesched.ir.rewrite import loads
 from tilesched.ir.text import show
 from tilesched.schedule.handles import Loop, Refusal, check_count
 from tilesched.schedule.loops import chain_of
+
+
+def most_trips(loop: For) -> Expr:
+    """The extent of a loop, or if that is read from a tensor, any bound on it that is not."""
+    match loop.stop:
+        case Call("min", (read, bound)) if loads(read):
+            return bound
+    return loop.stop
 
 
 def _parallel(program: Program, handle: Loop) -> For:
@@ -21,7 +29,7 @@ def _parallel(program: Program, handle: Loop) -> For:
             raise Refusal(
                 f"{handle.name} steps through the reduction of {op.name}, so its iterations are not independent."
             )
-    if loads(loop.stop) or any(var.kind == "loop" for var in loop.stop.variables):
+    if loads(most_trips(loop)) or any(var.kind == "loop" for var in loop.stop.variables):
         raise Refusal(f"the extent of {handle.name}, {show(loop.stop)}, is not known at the launch.")
     return loop
 

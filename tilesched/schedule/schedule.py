@@ -25,6 +25,7 @@ from tilesched.schedule import (
     partial,
     partition,
     placement,
+    segments,
     slack,
     staging,
 )
@@ -40,7 +41,7 @@ StageLike = Any
 PRIMITIVES = frozenset(
     "choose split reorder fuse unroll bind cluster persist rasterize compute_at compute_inline cache_read cache_write "
     "swizzle pipeline tensorize specialize hoist_factors round_to extract_operand fold_scale online_reduce "
-    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack".split()
+    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment".split()
 )
 
 
@@ -158,6 +159,14 @@ class Schedule:
     def partition_loop(self, loop: Loop) -> None:
         """Skip the steps of a reduction that a condition rules out, and test it only in tiles that it cuts."""
         self._apply(partition.partition_loop, _loop("partition_loop", loop))
+
+    def segment(self, loop: Loop) -> Stage:
+        """Start the tiles of `loop` anew wherever an index that its stages look up by the row changes.
+
+        That index must come from comparing the row with bounds, such as the ends of groups. It is then one number for
+        a whole tile. Returns the stage that lists the tiles, from which the loop also takes its extent.
+        """
+        return self._apply(segments.segment, _loop("segment", loop))
 
     # The grid
 

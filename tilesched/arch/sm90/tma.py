@@ -4,16 +4,19 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from tilesched.arch.common import memory, numbers
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Queue, Unfit
 from tilesched.arch.site import Site, Storage
-from tilesched.ir.dtypes import BITS, byte_count
+from tilesched.ir.dtypes import BITS, byte_count, size_of
 from tilesched.ir.expr import (
     ONE,
+    TRUE,
     ZERO,
     Expr,
     Load,
     Var,
+    all_of,
     as_int,
     call,
     cast,
@@ -24,7 +27,7 @@ from tilesched.ir.expr import (
     minimum,
     weighted_sum,
 )
-from tilesched.ir.layout import ATOM_ROWS
+from tilesched.ir.layout import ATOM_ROWS, LANE, WARP_SIZE
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.ir.signature import Tensor
@@ -136,6 +139,10 @@ def _boxes(task: Task, storage: Storage, parts: int = 1) -> _Boxes:
     return _Boxes(far, near, rows, height, corners)
 
 
+def _varies(e: Expr) -> bool:
+    return bool(loads(e)) or any(v.kind not in ("size", "scalar") for v in e.variables)
+
+
 def _tensor_map(task: Task, site: Site, boxes: _Boxes) -> Var:
     """The map ends where the copy's valid indices end, so that TMA fills with zeros or drops what lies beyond."""
     tensor, layout = site.storage.buffers[boxes.far.buffer], site.storage.shared(boxes.near.buffer)
@@ -147,7 +154,9 @@ def _tensor_map(task: Task, site: Site, boxes: _Boxes) -> Var:
         d = n if storing else dimensions.get(axis.var, n)
         for edge in axis.edges:
             end = edge - axis.start + boxes.far.indices[d] - task.index(axis)
-            if loads(end) or any(v.kind not in ("size", "scalar") for v in end.variables):
+            if _varies(end):
+                if storing and axis is not task.axes[-1]:  # threads store the boxes that it cuts
+                    continue
                 raise Unfit(
                     f"{axis.var.name} ends at {show(edge)}, which varies within the kernel; "
                     "TMA stops only at a fixed edge."
@@ -229,16 +238,56 @@ def _emit_load(task: Task, site: Site) -> None:
 def _emit_store(task: Task, site: Site) -> None:
     boxes = _boxes(task, site.storage)
     tensor_map = _tensor_map(task, site, boxes)
+    whole = [Scalars(site).value(_is_within(task, boxes, corner, boxes.height - 1)) for corner in boxes.corners]
     with site.one_thread(of_each_warp=task.bands is not None):
-        for corner in boxes.corners:
-            address, coordinates = _operands(site, boxes, corner, site.read_at[boxes.near.buffer])
-            site.code.ptx(
-                f"cp.async.bulk.tensor.{len(coordinates)}d.global.shared::cta.tile.bulk_group",
-                tensor_map,
-                *coordinates,
-                address,
-            )
+        for corner, condition in zip(boxes.corners, whole, strict=True):
+            with site.code.when(condition):
+                address, coordinates = _operands(site, boxes, corner, site.read_at[boxes.near.buffer])
+                site.code.ptx(
+                    f"cp.async.bulk.tensor.{len(coordinates)}d.global.shared::cta.tile.bulk_group",
+                    tensor_map,
+                    *coordinates,
+                    address,
+                )
         site.code.ptx("cp.async.bulk.commit_group")
+    for corner, condition in zip(boxes.corners, whole, strict=True):
+        if condition is not TRUE and boxes.rows:
+            begun = Scalars(site).value(_is_within(task, boxes, corner, 0))
+            with site.code.when(call("and", begun, call("not", condition))):
+                _store_cut_box(task, site, boxes, corner)
+
+
+def _is_within(task: Task, boxes: _Boxes, corner: dict[Var, Expr], row: int) -> Expr:
+    """Whether a row of a box lies before those edges of which the tensor map knows nothing."""
+    return all_of(
+        less(axis.start + corner.get(axis.var, ZERO) + row * (axis is boxes.rows), edge)
+        for axis in task.axes
+        for edge in axis.edges
+        if _varies(edge)
+    )
+
+
+def _store_cut_box(task: Task, site: Site, boxes: _Boxes, corner: dict[Var, Expr]) -> None:
+    """By all the threads that have waited for the box, in the longest runs that they can move."""
+    assert boxes.rows
+    dtype, row, column = boxes.far.dtype, boxes.rows.var, task.axes[-1].var
+    run = max(memory.run_lengths(dtype), default=1)
+    across = site.storage.shared(boxes.near.buffer).panel_columns // run
+    first, threads = (LANE, WARP_SIZE) if task.bands else (site.thread, site.warps * WARP_SIZE)
+    with site.code.loop("run", const(boxes.height * across), *(() if site.alone else (first, const(threads)))) as n:
+        at, scalars = (
+            corner | {row: corner[row] + n // across, column: corner[column] + n % across * run},
+            Scalars(site),
+        )
+        near, far = (
+            Load(x.buffer, tuple(scalars.value(substitute(i, at)) for i in x.indices), dtype)
+            for x in (boxes.near, boxes.far)
+        )
+        with site.code.when(scalars.value(substitute(task.validity(task.axes), at))):
+            bits = [memory.bits_of(x, dtype) for x in memory.load(site, near, run)]
+            words = list(map(numbers.join, bits[::2], bits[1::2])) if size_of(dtype) == 2 else bits
+            memory.store(site, far, words, run)
+    site.code.ptx("fence.proxy.async.shared::cta")  # TMA may be the next to write there
 
 
 TMA_LOAD = Instruction(

@@ -1,0 +1,114 @@
+"""Integers that stay the same over runs of rows, because they depend on the row only by comparing it with bounds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tilesched.ir.contraction import is_matrix_product
+from tilesched.ir.dtypes import INDEX
+from tilesched.ir.expr import ZERO, Call, Expr, Load, Var, linear
+from tilesched.ir.program import Axis, Operation, Program
+from tilesched.ir.rewrite import loads, replaced
+from tilesched.ir.text import show
+
+
+class Varies(Exception):
+    """Why an expression may change from any row to the next."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A row at which a new run may start: one for each value of `axis`, if there is that."""
+
+    row: Expr
+    axis: Axis | None
+
+
+def cuts_of(program: Program, e: Expr, row: Var, reduced: tuple[Axis, ...] = ()) -> list[Cut]:
+    """All the places where `e` can change as `row` counts up. Raises `Varies`."""
+    if row not in e.variables:
+        return []
+    if isinstance(e, Load) and any(index is row for index in e.indices):
+        op = _row_stage(program, e)
+        return cuts_of(program, op.value, op.axes[0].var, op.reduced)
+    if any(child is row for child in e.children) or e is row or _is_comparison_of(e, row):
+        return [_cut(e, row, reduced)]
+    return list(dict.fromkeys(cut for child in e.children for cut in cuts_of(program, child, row, reduced)))
+
+
+def _row_stage(program: Program, load: Load) -> Operation:
+    op = program.operations.get(load.buffer)
+    if op is None:
+        raise Varies(f"{load.buffer} is an input, and may hold anything")
+    if len(op.spatial) != 1:
+        raise Varies(f"{op.name} has more dimensions than the rows")
+    if program.paths[op.name] or any(program.by_name[x].memory != "global" for x in (op.name, *op.sources)):
+        raise Varies(f"{op.name} is already in a loop or on chip")
+    if any(
+        var.kind == "axis" for axis in op.reduced for var in (axis.start + axis.size).variables | axis.start.variables
+    ):
+        raise Varies(f"the range that {op.name} reduces is not fixed")
+    return op
+
+
+def _is_comparison_of(e: Expr, row: Var) -> bool:
+    return isinstance(e, Call) and e.op == "lt" and e.args[0].dtype == INDEX and row in linear(e.args[0])[0]
+
+
+def _cut(e: Expr, row: Var, reduced: tuple[Axis, ...]) -> Cut:
+    if _is_comparison_of(e, row):
+        difference = e.children[0] - e.children[1]
+        sign = linear(difference)[0][row]
+        bound = row - difference if sign > 0 else row + difference + 1
+        along = [axis for axis in reduced if axis.var in bound.variables]
+        if row not in bound.variables and len(along) < 2 and not any(loads(axis.start, axis.size) for axis in along):
+            return Cut(bound, along[0] if along else None)
+    raise Varies(f"{show(e)} does more with {row.name} than compare it with a list of bounds")
+
+
+def lookups(program: Program, op: Operation, row: Var) -> dict[Expr, list[Cut]]:
+    """The largest integers in `op` that depend on `row` alone and are constant over its runs, with their cuts."""
+    seen: set[Expr] = set()
+
+    def search(e: Expr) -> Iterator[tuple[Expr, list[Cut]]]:
+        if row not in e.variables or e in seen:
+            return
+        seen.add(e)
+        if (
+            e.dtype == INDEX
+            and max(e.high, ~e.low) < 2**63
+            and all(var is row or var.kind in ("size", "scalar") for var in e.variables)
+            and all(program.by_name[x.buffer].memory == "global" for x in loads(e))
+        ):
+            with suppress(Varies):
+                yield e, cuts_of(program, e, row)
+                return
+        for child in e.children:
+            yield from search(child)
+
+    return dict(search(op.value))
+
+
+def grouped_axis(op: Operation, program: Program) -> Axis | None:
+    """The axis within each of whose runs `op` is a matrix product, if it is none as a whole.
+
+    Runs start anywhere, so no operand may be contiguous along it, nor the result.
+    """
+    if op.combiner != "add" or is_matrix_product(op):
+        return None
+    for axis in op.spatial[:-1]:
+        fixed = _fixed(op, program, axis)
+        along = [x for x in loads(fixed.value) if len(x.indices) > 1 and axis.var in x.indices[-1].variables]
+        if is_matrix_product(fixed) and not along:
+            return axis
+    return None
+
+
+def within_a_run(op: Operation, program: Program) -> Operation:
+    """A grouped product in the form that `segment` will give it, for judging it beforehand. Any other as it is."""
+    axis = grouped_axis(op, program)
+    return _fixed(op, program, axis) if axis else op
+
+
+def _fixed(op: Operation, program: Program, axis: Axis) -> Operation:
+    return replace(op, value=replaced(op.value, dict.fromkeys(lookups(program, op, axis.var), ZERO)))
