@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilesched.ir.evaluate import evaluate
-from tilesched.ir.expr import as_int
-from tilesched.ir.program import Operation, Program
+from tilesched.ir.expr import Expr, as_int, maximum
+from tilesched.ir.program import For, Operation, Program
 from tilesched.ir.rewrite import loads
 from tilesched.ir.runs import Cut, grouped_axis, lookups
 from tilesched.ir.signature import Values
+from tilesched.schedule.grid import most_trips
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
 
@@ -61,6 +62,14 @@ def spare_tiles(s: Schedule, product: Stage) -> int:
     """How many more tiles its rows typically take than an ordinary product's: a group's last one is half empty."""
     cuts = _cuts(product.operation(s.program), s.program)
     return max(((as_int(cut.axis.size) or _FEW_RUNS) // 2 for cut in cuts if cut.axis), default=0)
+
+
+def typical_trips(program: Program, loop: For) -> Expr:
+    """The extent of a loop, with an estimate for that of a segmented grid."""
+    if loop.kind != "block" or not loads(loop.stop):
+        return loop.stop
+    cuts = program.operations[loads(loop.stop)[0].buffer].reduced[0].size - 1
+    return maximum(most_trips(loop) - cuts // 2, cuts)
 
 
 def random_groups(program: Program, name: str, values: Values, rng: np.random.Generator) -> NDArray[np.int64] | None:

@@ -9,7 +9,7 @@ from tests.support import TARGET, assert_matches, axis, f32, inputs_for, lowered
 from tilesched.codegen.build import completed
 from tilesched.ir.interpret import run
 from tilesched.schedules.grouped_gemm import grouped_gemm
-from tilesched.schedules.groups import fuse_table, random_groups
+from tilesched.schedules.groups import fuse_table, random_groups, spare_tiles, typical_trips
 
 ROUTINGS = [
     [70, 0, 1, 129],
@@ -191,6 +191,14 @@ def test_offsets_in_any_order_and_a_bias_for_each_group(execute, find_group):
         assert_matches(execute(s, *inputs), wanted)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "int64"])
+def test_cut_boxes_of_any_width(execute, dtype):
+    s = hopper(with_bias(by_interval, dtype=dtype), columns=32)
+    a, b, bias, _ = inputs_for(s.operator)
+    inputs = np.sign(a), np.sign(b), bias, np.array([0, 30, 30, 101, 150], "int32")
+    assert_matches(execute(s, *inputs), ts.interpret(s.operator, *inputs))
+
+
 def test_the_table_lists_only_tiles_with_rows():
     s = hopper(grouped_gemm(4, 200, 64, 64))
     a, b, _ = inputs_for(s.operator)
@@ -244,6 +252,12 @@ def test_tiles_that_rely_on_their_place_are_refused(row, words):
     s, loop = placed(ts.Operator([X, offsets], [C]))
     with pytest.raises(ts.ScheduleError, match=words):
         s.segment(loop)
+
+
+def test_each_group_is_expected_to_add_half_a_tile():
+    s = hopper(op := grouped_gemm(8, 8192, 64, 64))
+    assert spare_tiles(ts.Schedule(op, TARGET), s.stage("P")) == 4
+    assert typical_trips(s.program, s.program.loops["io"]).bounds == (8192 // 64 + 4,) * 2
 
 
 def test_random_groups_are_uneven_and_take_all_rows():

@@ -8,7 +8,7 @@ from tilesched.arch.common import memory, numbers
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Queue, Unfit
 from tilesched.arch.site import Site, Storage
-from tilesched.ir.dtypes import BITS, byte_count, size_of
+from tilesched.ir.dtypes import BITS, byte_count
 from tilesched.ir.expr import (
     ONE,
     TRUE,
@@ -285,8 +285,9 @@ def _store_cut_box(task: Task, site: Site, boxes: _Boxes, corner: dict[Var, Expr
         )
         with site.code.when(scalars.value(substitute(task.validity(task.axes), at))):
             bits = [memory.bits_of(x, dtype) for x in memory.load(site, near, run)]
-            words = list(map(numbers.join, bits[::2], bits[1::2])) if size_of(dtype) == 2 else bits
-            memory.store(site, far, words, run)
+            if (together := memory.word_length(dtype, run)) > 1:
+                bits = [numbers.join(*bits[i : i + together], bits=BITS[dtype]) for i in range(0, run, together)]
+            memory.store(site, far, bits, run)
     site.code.ptx("fence.proxy.async.shared::cta")  # TMA may be the next to write there
 
 
