@@ -7,6 +7,7 @@ from tvm import te
 import tilesched as ts
 from tests.graphs import tensor
 from tests.support import TARGET, assert_matches, build_quietly, inputs_for
+from tilesched.schedules import int4_gemm, pack_int4
 
 
 def through_shared(operator, rows, columns, warps=4):
@@ -57,3 +58,18 @@ def test_an_edge_that_cuts_a_run(execute):
     (x,) = inputs_for(operator)
     assert_matches(execute(s, x), x + x)
     assert "st.global.v4.b32" in build_quietly(s).ptx
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("bfloat16", 256), ("float16", 160)])
+def test_weights_unpacked_into_the_fragments_of_a_product(dtype, k, execute):
+    s = ts.Schedule(operator := int4_gemm(8, 64, k, dtype, 64), TARGET)
+    s.bind(tiles := [s.split(axis, size)[0] for axis, size in zip(s.axes("C"), (8, 64), strict=True)])
+    s.compute_at("P", tiles[1])
+    s.compute_at("B", s.split(s.axes("P")[2], 128)[0])
+    for name in ("A", "W", "scales"):
+        s.cache_read(name, "shared")
+    s.tensorize("P", "wgmma", swapped=True)
+    weights, (a, _, scales) = np.random.default_rng(0).integers(-8, 8, (64, k)), inputs_for(operator)
+    scaled = weights * scales.astype("float64").repeat(64, 1)[:, :k]
+    assert_matches(execute(s, a, pack_int4(weights), scales), a.astype("float64") @ scaled.T)
+    assert "ld.shared.v4.b32" in (ptx := build_quietly(s).ptx) and "cvt.rn.f32." not in ptx

@@ -65,7 +65,43 @@ def _power_of_two(operands):
 
 @instruction(r"rcp\.approx\.ftz\.f32")
 def _reciprocal(operands):
-    return computing(operands, lambda x: 1 / x)
+    return computing(operands, lambda x: 1 / x * np.logical_not(abs(x) > 2.0**126))
+
+
+@instruction(r"div\.full\.f32")
+def _divide(operands):
+    return computing(operands, np.divide)
+
+
+@instruction(r"fma\.rn\.(b?f16)x2")
+def _multiply_add_pair(operands, kind):
+    def half(words, shift):
+        a, b, c = (np.asarray(decode(word >> shift, kind), "float64") for word in words)
+        return encode(a * b + c, kind) << shift
+
+    return computing(operands, lambda *words: half(words, 0) | half(words, 16))
+
+
+@instruction(r"lop3\.b32")
+def _logic(operands):
+    """PTX ISA, "lop3": bit 4a + 2b + c of the table is the result for the bits a, b and c."""
+
+    def apply(a, b, c, table):
+        rows = [n for n in range(8) if table >> n & 1]
+        return sum((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) & 0xFFFFFFFF for n in rows)
+
+    return computing(operands, apply)
+
+
+@instruction(r"prmt\.b32")
+def _permute(operands):
+    """PTX ISA, "prmt": each nibble of the selector names one of eight bytes, or with its top bit, that byte's sign."""
+
+    def byte(a, b, nibble):
+        chosen = np.where(nibble & 4, b, a) >> nibble % 4 * 8 & 0xFF
+        return as_integer(np.where(nibble & 8, (chosen >> 7) * 0xFF, chosen))
+
+    return computing(operands, lambda a, b, c: sum(byte(a, b, c >> 4 * n & 15) << 8 * n for n in range(4)))
 
 
 @instruction(r"shfl_sync\.(idx|bfly)\.b32")

@@ -10,6 +10,10 @@ from tilesched.ir.rewrite import loads
 from tilesched.ir.thread import Code, u32
 
 _SERIES_BELOW = 0.14
+# A minimax fit of log2(erfc(x)) / x, weighted by the error in erf, highest power first. It falls without end, so large
+# arguments need no clamp.
+_ERFC_TERMS = (-4.53585162e-5, 4.45507001e-4, -1.48943963e-3, -7.74632732e-4, 0.0282536838, -0.148481622, -0.918416381)
+_ERFC_SLOPE = -1.62790859
 FULL_WARP = 0xFFFFFFFF
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -26,6 +30,8 @@ def widen(code: Code, bits: Expr, dtype: str) -> Expr:
     if dtype in INPUT_ONLY:
         decode = _decode_e2m1 if dtype == "float4_e2m1fn" else _decode_e8m0
         return code.let("wide", _from_bits(decode(code.let("bits", cast(INDEX, bits)))))
+    if dtype == "bfloat16":  # unlike cvt, this merges with taking the bits out of their word
+        return _from_bits(cast(INDEX, bits) * 2**16)
     if BITS[dtype] == 8 and not code.supports("fp8 conversion"):
         return _widen_float8(code, bits, dtype)
     if BITS[dtype] == 8:
@@ -117,6 +123,28 @@ def tanh(code: Code, x: Expr) -> Expr:
     square = code.let("square", x * x)
     near = x * square * (square * (2 / 15) - 1 / 3) + x  # where the difference above cancels
     return select(less(square, const(_SERIES_BELOW**2, "float32")), near, far)
+
+
+def erf(code: Code, x: Expr) -> Expr:
+    """To within 2e-7, in 12 instructions. `erff` has two polynomials, and selects each coefficient."""
+    x = code.let("x", x)
+    size = call("abs", x)
+    total = size * _ERFC_TERMS[0] + _ERFC_TERMS[1]
+    for term in (*_ERFC_TERMS[2:], _ERFC_SLOPE):
+        total = total * size + term
+    return call("copysign", 1 - approximate(code, "ex2", total * size), x)
+
+
+def divide(code: Code, x: Expr, y: Expr) -> Expr:
+    """To 2 ulps over the whole range, without the subroutine of the correctly rounded division."""
+    code.ptx("div.full.f32", result := code.register("quotient", "float32"), x, y)
+    return result
+
+
+def small_integer_as_float(integer: Expr) -> Expr:
+    """Added to a float whose last place is 1, an integer lacks only a subtraction. Conversions are slower."""
+    anchor = 2.0**_MANTISSA
+    return _from_bits(integer - integer.low + _bits(anchor)) - (anchor - integer.low)
 
 
 def join(*parts: Expr, bits: int = 16) -> Expr:

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from tilesched.arch.common import memory, numbers
+from tilesched.arch.common import memory, numbers, pairs
 from tilesched.arch.site import Site
-from tilesched.ir.dtypes import BITS, INDEX, is_narrow
+from tilesched.ir.dtypes import BITS, INDEX, is_float, is_narrow
 from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, linear, select
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import loads, substitute, walk, with_children
 from tilesched.ir.task import Task
+
+_ROUNDINGS = ("floor", "ceil", "trunc", "round", "fmod")
+_SMALL = 2**22  # float32 adds such integers exactly
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,20 @@ def in_window(axes: tuple[Axis, ...], point: Point) -> Expr:
     return all_of(inside for index, size in at for inside in (less(-1, index), less(index, size)))
 
 
+def _exact_quotients(root: Expr) -> set[Expr]:
+    """Those on which a rounding, an integer or a comparison depends, where the last place can make a whole step."""
+    steps = (e for e in walk(root) if isinstance(e, Call) and (e.op in _ROUNDINGS or not is_float(e.dtype)))
+    return {e for e in walk(*steps) if isinstance(e, Call) and e.op == "div"}
+
+
+def _is_at_least_one(e: Expr) -> bool:
+    """Or NaN."""
+    match e:
+        case Call("add", (Const(least), Call("exp" | "exp2")) | (Call("exp" | "exp2"), Const(least))):
+            return bool(least >= 1)
+    return False
+
+
 class Scalars:
     """Serves one stretch of straight-line code, in which it evaluates nothing twice.
 
@@ -66,6 +83,7 @@ class Scalars:
         self._loads = cache(loads)
         self._uses = cache(lambda root: Counter(child for node in walk(root) for child in node.children))
         self._shared: set[Expr] = set()
+        self._exact = _exact_quotients(task.value) if task else set()
         self._columns = cache(self._columns_read)
         self.addresses = memory.Addresses(site)
 
@@ -96,16 +114,31 @@ class Scalars:
         value, dtype = self.task.value, self.task.target.dtype
         if len(points) == 1:
             return memory.bits_of(self.stored(points[0]), dtype)
+        if word := self._integer_pair(points):
+            return word
         match value:
             case Call("cast", (wide,)) if is_narrow(dtype):
                 values = [select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in points]
                 twos = zip(values[::2], values[1::2], strict=True)
-                pairs = [numbers.narrow_pair(self.code, low, high, dtype) for low, high in twos]
-                return numbers.join(*pairs) if len(pairs) > 1 else pairs[0]
+                narrowed = [numbers.narrow_pair(self.code, low, high, dtype) for low, high in twos]
+                return numbers.join(*narrowed) if len(narrowed) > 1 else narrowed[0]
         if len({self._is_data(p) for p in points}) > 1:
             return numbers.join(*map(self.stored, points), bits=BITS[dtype])
         word = numbers.join(*(self.value(value, p) for p in points), bits=BITS[dtype])
         return select(self._is_data(points[0]), word, const(0, word.dtype))
+
+    def _integer_pair(self, points: Sequence[Point]) -> Expr | None:
+        """Small integers, scaled or not, need no way through float32."""
+        assert self.task
+        found, dtype = pairs.scaled_integer(self.task.value), self.task.target.dtype
+        if not found or len({self._is_data(p) for p in points}) > 1:
+            return None
+        (integer, factor), (low, high) = found, points
+        if (word := pairs.integer_pair(self.code, self.value(integer, low), self.value(integer, high), dtype)) is None:
+            return None
+        if factor:
+            word = pairs.multiplied(self.code, word, numbers.join(*(self.value(factor, p) for p in points)), dtype)
+        return select(self._is_data(low), word, const(0, word.dtype))
 
     def _is_data(self, point: Point) -> Expr:
         assert self.task
@@ -144,7 +177,11 @@ class Scalars:
                 return cast(dtype, numbers.widen(self.code, at(source), source.dtype))
             case Call("cast", (source,), dtype) if is_narrow(dtype):
                 return numbers.narrow(self.code, at(source), dtype)
-            case Call("cast", (source,), "float32") if source.dtype == INDEX and max(source.high, -source.low) < 2**22:
+            case Call("bitand", (x, Const(mask))) if e.dtype == INDEX and mask > 0 and (mask + 1).bit_count() == 1:
+                return at(x) % int(mask + 1)
+            case Call("cast", (source,), "float32") if source.dtype == INDEX and max(source.high, -source.low) < _SMALL:
+                if self.task and self._loads(source):
+                    return numbers.small_integer_as_float(at(source))
                 # Conversions are slow, and a thread's points differ by constants, which add exactly.
                 offset = linear(index := at(source))[1]
                 return cast("float32", index - offset) + offset if offset and index.children else cast("float32", index)
@@ -157,12 +194,21 @@ class Scalars:
                 return numbers.approximate(self.code, "ex2", at(x) * math.log2(math.e) if op == "exp" else at(x))
             case Call("tanh", (x,), "float32"):
                 return numbers.tanh(self.code, at(x))
+            case Call("erf", (x,), "float32") if self.task:
+                return numbers.erf(self.code, at(x))
+            case Call("div", (x, y), "float32") if e in self._exact:
+                return at(x) / at(y)
             case Call("div", (x, Const(divisor)), "float32") if self.task and 2.0**-100 < abs(divisor) < 2.0**100:
                 return at(x) * (1 / float(divisor))
             case Call("div", (x, y), "float32") if self.task and self._loads(y) and y.variables < e.variables:
                 reciprocal = const(1, "float32") / y  # many points share it
                 self._shared.add(reciprocal)
+                self._exact.add(reciprocal)
                 return at(x) * at(reciprocal)
+            case Call("div", (Const(1.0), y), "float32") if self.task and _is_at_least_one(y):
+                return numbers.approximate(self.code, "rcp", at(y))  # it flushes only results below 2^-126
+            case Call("div", (x, y), "float32") if self.task:
+                return numbers.divide(self.code, at(x), at(y))
         return with_children(e, [at(child) for child in e.children])
 
     def _columns_read(self, buffer: str) -> set[Expr]:

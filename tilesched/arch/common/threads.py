@@ -11,7 +11,7 @@ from tilesched.arch.common.runs import copy_layout, copy_runs
 from tilesched.arch.common.scalars import Point, Scalars, in_window, looped_axes, points_of
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
-from tilesched.ir.dtypes import BITS, arithmetic_type
+from tilesched.ir.dtypes import BITS, arithmetic_type, is_narrow
 from tilesched.ir.expr import (
     FALSE,
     ONE,
@@ -115,13 +115,11 @@ def _tiled(task: Task, site: Site) -> None:
         _in_versions(task, site, partial(_map_to_memory, batch=batch))
         return
     number, size = next((n, size) for n, size in enumerate(task.sizes) if size > 1)
-    most = max(room * size // elements, 1)
-    piece = next(n for n in range(most, 0, -1) if size % n == 0)
-    if elements // size * piece < threads:
-        _strided(task, site)
-        return
+    piece = 1 << max(room * size // elements, 1).bit_length() - 1
     with site.code.loop("piece", const(size // piece)) as index:
         _tiled(task.narrowed(number, index * piece, piece), site)
+    if rest := size % piece:
+        _tiled(task.narrowed(number, size - rest, rest), site)
 
 
 def _own(task: Task) -> set[Var]:
@@ -195,8 +193,13 @@ def _map_registers(task: Task, site: Site) -> None:
         for n in sorted(by_register)[::2]:
             code.assign(site.register(task.name, n // 2), scalars.stored_pair(by_register[n], by_register[n + 1]))
         return
-    for point in points:
-        value = scalars.stored(point)
+    values: list[Expr] = []
+    if is_narrow(dtype := task.target.dtype) and isinstance(task.value, Call) and task.value.op == "cast":
+        for pair in zip(points[::2], points[1::2], strict=False):  # two round faster than one alone
+            word = scalars.stored_word(pair)
+            values += [numbers.part(word, n, BITS[dtype]) for n in range(2)]
+    for n, point in enumerate(points):
+        value = values[n] if n < len(values) else scalars.stored(point)
         with code.when(in_window(task.axes, point)):
             code.assign(site.register(task.name, point.registers[task.target]), value)
 
