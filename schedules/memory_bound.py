@@ -141,7 +141,7 @@ def _choose_tile(s: Schedule, sweep: Sweep) -> _Tile:
     blocks = s.target.device.multiprocessors * _BLOCKS_EACH
     while not is_deep and vectors > 1 and largest < vectors * run * threads * blocks:
         vectors //= 2
-    share = s.choose("elements a thread", list(dict.fromkeys(min(n * run, most) for n in (vectors, 4, 2, 1, 8))))
+    share = s.choose("elements a thread", list(dict.fromkeys(min(n * run, most) for n in (vectors, 4, 2, 1))))
     if needed > share * threads:
         warps = -(-needed // (share * WARP_SIZE))
         return _Tile(_shared_out(sweep, sweep.outer, across), min(warps, _MOST_WARPS))
