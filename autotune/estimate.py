@@ -10,6 +10,7 @@ _LOAD_LATENCY = 900  # cycles from asking for a tile to having it in shared memo
 _STEP_CYCLES = 24  # the barriers and fences around each tensor-core operation
 _EXCHANGE_CYCLES = 100  # from the tensor cores to arithmetic and back
 _TILE_CYCLES = 300
+_RESIDENT_WARPS = 32
 _SHARED_BYTES_A_CYCLE, _STORED_BYTES_A_CYCLE = 128, 40
 _LANES, _ACCESSES_A_CYCLE = 128, 16
 # A GPU at its power limit pays for moving data even where that is hidden behind arithmetic.
@@ -39,6 +40,8 @@ def tile_cycles(p: Profile, device: Device) -> float:
     if p.multiply_adds:  # arithmetic between products is hidden by delays, by turns, and by more warpgroups
         main += min(looped, tensor) * 0.5 ** (p.delayed + p.in_turns + p.warpgroups)
     tail = tail_cycles(p)
+    if not p.products:  # several blocks share a multiprocessor, and hide one another's waiting
+        return max(transfer, tail) + (_TILE_CYCLES + _LOAD_LATENCY) / max(_RESIDENT_WARPS // p.warps, 1)
     if p.tail_overlaps:
         return max(main, tail) + _SHARE_OF_HIDDEN_TIME * min(main, tail)
     return main + tail + _TILE_CYCLES + _LOAD_LATENCY * (not p.persistent)

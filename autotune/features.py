@@ -19,6 +19,7 @@ from tilesched.ir.rewrite import loads, rewrite_loads, walk
 from tilesched.ir.tmem import LANES
 from tilesched.lower.grid import position
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.groups import typical_trips
 
 _UNKNOWN_EXTENT = 1024  # for one that is read from a tensor
 _MOST_DEALT = 1 << 16
@@ -106,14 +107,20 @@ class _Counter:
         self.profile = p = Profile()
         self.trips: dict[Var, float] = {}
         for loop in (loop for _, path in ops for loop in path if loop.var not in self.trips):
-            start, stop = self.number(loop.start), self.number(loop.stop)
+            start, stop = self.number(loop.start), self.number(typical_trips(self.program, loop))
             self.trips[loop.var], self.values[loop.var] = max(stop - start, 0), (start + stop) // 2
         self.grid = [loop for loop in ops[0][1] if loop.kind in ("block", "cluster")]
         p.tiles = math.prod(self.trips[loop.var] for loop in self.grid)
         p.cluster = math.prod(self.trips[loop.var] for loop in self.grid if loop.kind == "cluster")
         p.persistent, p.paired = any(loop.persistent for loop in self.grid), any(loop.paired for loop in self.grid)
         self.roles = {role.name: role.warps * role.replicas for role in self.program.roles}
-        p.warps = sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
+        self.alternates = any(
+            (b := self.program.by_name[op.name]).memory == "register" and b.stages > 1 for op, _ in ops
+        )
+        p.warps = (
+            sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
+            + WARPGROUP * self.alternates
+        )
         self.pipelined = {path[-1].var for op, path in ops if path and instruction_of(op).kind}
         for loop in {loop.var: loop for _, path in ops for loop in path if loop not in self.grid}.values():
             if not loop.stop.variables.isdisjoint(x.var for x in self.grid) and not loads(loop.stop):
@@ -158,15 +165,16 @@ class _Counter:
             p.rows, p.columns, p.depth, p.warpgroups = m, n, k, m / 64 if entry.commits else warps / WARPGROUP
             a_rows = m * (self.program.by_name[product.a.buffer].memory == "shared") * math.ceil(n / 256)
             b_reads = {"warp": warps, "warpgroup": m / 64}.get(entry.issuer, m / LANES / (1 + p.paired))
+            b_reads *= 2 if product.sparsity else 1
             p.operand_bytes += (a_rows + n * b_reads) * k * bits / 8 * repeats
             p.multiply_adds += points * bits / 16
             p.steps, p.products = p.steps + repeats, p.products + 1
             p.asynchronous = entry.is_asynchronous
-            summed = {axis.var for axis in product.k}
+            summed = {axis.var for axis in (*product.k, *([product.sparsity.dense_k] if product.sparsity else ()))}
             p.transposed += sum(summed.isdisjoint(x.indices[-1].variables) for x in (product.a, product.b))
             held = (m * n + (m * k - a_rows * k) * bits / 32) * (result.memory == "register")
             p.registers += held / (warps * WARP_SIZE)
-            p.tail_overlaps = entry.commits and result.stages > 1
+            p.tail_overlaps = self.alternates or (entry.commits and result.stages > 1)
         elif entry.issuer == "each":
             work = points * (sum(map(_cost, walk(op.value))) + bool(op.combiner))
             p.scalar_operations += work
@@ -178,8 +186,12 @@ class _Counter:
             p.filled = min(whole / max(written * repeats * p.tiles, 1), 1)
             p.thread_accesses += points * (entry.issuer == "each" and not op.combiner)
             p.store_stages = self.program.by_name[op.sources[0]].stages if entry.issuer == "thread" else 0
-        for load in (x for x in op.reads if self.program.by_name[x.buffer].memory == "global"):
+        # The table of a segmented loop is read once for a tile, and moves it along its rows as the loop would.
+        listed = {loop.var: x.buffer for loop in self.grid for x in loads(loop.stop)}
+        reads = (x for x in op.reads if x.buffer not in listed.values())
+        for load in (x for x in reads if self.program.by_name[x.buffer].memory == "global"):
             starts = {v for axis in op.axes if axis.var in load.variables for v in _outside_reads(axis.start)}
+            starts |= {v for axis in op.axes if sizes[axis.var] > 1 for v in axis.start.variables & listed.keys()}
             amount = math.prod(n for var, n in sizes.items() if var in load.variables) * BITS[load.dtype] / 8 * repeats
             amount *= self.share(op)
             peers = math.prod(self.trips[x.var] for x in self.grid if x.kind == "cluster" and x.var not in starts)

@@ -18,6 +18,7 @@ from tilesched.ir.rewrite import loads
 from tilesched.ir.signature import Signature, Values, check_dtype, check_shape
 from tilesched.ir.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.text import listing
+from tilesched.schedules.groups import random_groups
 
 Sizes = Mapping[str, Any]
 """For each symbolic extent, a typical value or a list of them. It may give scalars too."""
@@ -59,6 +60,9 @@ def random_inputs(
     for tensor, own in zip_longest(program.signature.inputs, given or ()):
         if own is not None:
             arrays.append(own)
+            continue
+        if (groups := random_groups(program, tensor.name, values, rng)) is not None:
+            arrays.append(groups.astype(numpy_type(tensor.dtype)))
             continue
         shape = tensor.shape_at(values)
         count = min(math.prod(shape), _POOL)

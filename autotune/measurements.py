@@ -25,6 +25,9 @@ class Measurement:
     seconds: float | None
     """None if the schedule did not work."""
     profile: Profile | None = None
+    """Of the launch that takes longest."""
+    beside: float = 0
+    """The estimated seconds of the other launches."""
 
     @property
     def wishes(self) -> dict[str, Any]:
@@ -44,6 +47,7 @@ def read_table(path: Path) -> list[Measurement]:
                 row["choices"],
                 float(row["seconds"]) if row["seconds"] else None,
                 Profile(*(float(row[name]) for name in _COUNTS)) if all(map(row.get, _COUNTS)) else None,
+                float(row.get("beside") or 0),
             )
             for row in csv.DictReader(stream)
         ]
@@ -53,11 +57,18 @@ def write_table(path: Path, rows: Iterable[Measurement], with_profiles: bool) ->
     """Whole or not at all."""
     with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(_HEADER + _COUNTS * with_profiles)
+        writer.writerow(_HEADER + [*_COUNTS, "beside"] * with_profiles)
         for row in rows:
-            counts = [f"{float(x):.6g}" for x in astuple(row.profile)] if with_profiles and row.profile else []
+            counts = [*astuple(row.profile), row.beside] if with_profiles and row.profile else []
             writer.writerow(
-                [row.workload, row.target, row.device, row.choices, row.seconds and f"{row.seconds:.5g}", *counts]
+                [
+                    row.workload,
+                    row.target,
+                    row.device,
+                    row.choices,
+                    row.seconds and f"{row.seconds:.5g}",
+                    *(f"{float(x):.6g}" for x in counts),
+                ]
             )
     draft.replace(path)
 

@@ -63,10 +63,11 @@ class Prior:
     def __init__(self, device: Device, rows: Sequence[Measurement] = ()) -> None:
         self.device, self.rows, self._booster = device, rows, None
         known = [(row.profile, row.seconds) for row in rows if row.profile and row.seconds]
+        beside = np.array([row.beside for row in rows if row.profile and row.seconds])
         self._kinds = {self._kind(profile) for profile, _ in known}
         if known:
             seconds = np.array([time for _, time in known])
-            errors = np.log(seconds / [estimate(profile, device) for profile, _ in known])
+            errors = np.log(seconds / (beside + [estimate(profile, device) for profile, _ in known]))
             features = np.array([_features(profile, device) for profile, _ in known])
             weights = _nearness([row.workload for row in rows if row.profile and row.seconds], seconds)
             self._booster = _train(features, errors, weights, _SHIPPED, _SHIPPED_TREES)

@@ -10,7 +10,7 @@ from tilesched.autotune.space import Candidate, Choices, Space, open_choices
 
 LEADING_CHOICES = 2  # rules make their weightiest choices first, and candidates alike in those form a family
 FIRST_EFFORT = 3500
-_BEAMS = (1, 4, 3, 2)  # the candidates on which the first choices are varied; later ones are on the best alone
+_BEAMS = (1, 4, 3, 2, 2)  # the candidates on which the first choices are varied; later ones are on the best alone
 _MOST_OPTIONS = 16  # of one choice, in the first pass
 _PARENTS, _BROOD = 6, 12
 # How much slower a candidate looks for each already chosen that has so many of its first choices.

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilesched.arch.target import Target, find_target
+from tilesched.autotune.estimate import estimate
 from tilesched.autotune.measurements import SHIPPED, Measurement, read_table, write_table
 from tilesched.autotune.model import CostModel, Prior
 from tilesched.autotune.search import Search
@@ -55,10 +56,15 @@ def measure(workload: Workload, search: Search, batch: list[Candidate], runner: 
                 times[batch[n]] = outcome.seconds
             else:
                 print(f"{workload.name}: {outcome.status}: {outcome.error}"[:200], file=sys.stderr)
-            choices = json.dumps(dict(batch[n].choices), separators=(",", ":"))
-            yield Measurement(
-                workload.name, problem.target, runner.device.name, choices, outcome.seconds, batch[n].profiles[-1]
+            yield _counted(
+                Measurement(workload.name, problem.target, runner.device.name, "", outcome.seconds), batch[n]
             )
+
+
+def _counted(row: Measurement, candidate: Candidate) -> Measurement:
+    main = max(candidate.profiles, key=lambda profile: estimate(profile, candidate.schedule.target.device))
+    beside = candidate.estimate - estimate(main, candidate.schedule.target.device)
+    return replace(row, choices=json.dumps(dict(candidate.choices), separators=(",", ":")), profile=main, beside=beside)
 
 
 def counted_again(rows: list[Measurement], workloads: list[Workload]) -> Iterator[Measurement]:
@@ -68,8 +74,8 @@ def counted_again(rows: list[Measurement], workloads: list[Workload]) -> Iterato
         if (key := (row.workload, row.target)) not in spaces:
             spaces = {key: Space(declared[row.workload].declare(), find_target(row.target), None, {})}
         candidate = spaces[key].realise(row.wishes)
-        if candidate and dict(candidate.choices) == row.wishes:  # else the rule no longer writes it
-            yield replace(row, profile=candidate.profiles[-1])
+        if candidate and row.wishes.items() <= dict(candidate.choices).items():  # else the rule no longer writes it
+            yield _counted(row, candidate)
 
 
 def main() -> None:

@@ -1,12 +1,42 @@
 """Operator declarations, and the rules that write schedules for any declaration."""
 
+from collections.abc import Callable
+
+from tilesched.frontend.operator import Operator
 from tilesched.schedules.attention import attention
 from tilesched.schedules.gated_gemm import gated_gemm
 from tilesched.schedules.gemm import gemm
+from tilesched.schedules.grouped_gemm import grouped_gemm
 from tilesched.schedules.int4_gemm import int4_gemm, pack_int4
+from tilesched.schedules.rowwise import gated_activation, rms_norm, softmax
 from tilesched.schedules.rules import default_rule
+from tilesched.schedules.sparse_gemm import compress_2to4, sparse_gemm
 
-OPERATORS = {"attention": attention, "gated_gemm": gated_gemm, "gemm": gemm, "int4_gemm": int4_gemm}
+OPERATORS: dict[str, Callable[..., Operator]] = {
+    "attention": attention,
+    "gated_activation": gated_activation,
+    "gated_gemm": gated_gemm,
+    "gemm": gemm,
+    "grouped_gemm": grouped_gemm,
+    "int4_gemm": int4_gemm,
+    "rms_norm": rms_norm,
+    "softmax": softmax,
+    "sparse_gemm": sparse_gemm,
+}
 """The declarations that the command line and workload lists know by name."""
 
-__all__ = ["OPERATORS", "attention", "default_rule", "gated_gemm", "gemm", "int4_gemm", "pack_int4"]
+__all__ = [
+    "OPERATORS",
+    "attention",
+    "compress_2to4",
+    "default_rule",
+    "gated_activation",
+    "gated_gemm",
+    "gemm",
+    "grouped_gemm",
+    "int4_gemm",
+    "pack_int4",
+    "rms_norm",
+    "softmax",
+    "sparse_gemm",
+]

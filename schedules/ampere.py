@@ -4,34 +4,41 @@ All warps of a block do the same. They copy operand tiles a few steps ahead with
 into their registers, and store their results from there.
 """
 
+from tilesched.arch.common.fragments import WARP_ROWS
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.chain import Chain
 from tilesched.schedules.fusion import chain_extents, fuse_chain, padded, spread, stage_operands
+from tilesched.schedules.operands import oriented, stage_inputs
 from tilesched.schedules.structure import Matmul, bits, extent
-from tilesched.schedules.tiling import depths, main_loop, tile_grid
+from tilesched.schedules.tiling import along_scales, depths, main_loop, tile_grid
 
 LARGEST_ACCUMULATOR, CHAIN_REGISTERS = 128, 184
 """The registers of a thread that tiles may take."""
 
 
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
-    m, n = extent(s, matmul.m), extent(s, matmul.n)
+    matmul = oriented(s, matmul, WARP_ROWS)
+    m, n, accumulators = extent(s, matmul.m), extent(s, matmul.n), len(matmul.members) + bool(matmul.total)
     shapes = [(128, 4), (256, 8), (256, 4), (128, 8), (64, 4), (64, 2), (32, 2), (16, 1)]
     rows, warps = s.choose("rows and warps", [shape for shape in shapes if shape[0] // 2 < m] or shapes[-1:])
-    widest = LARGEST_ACCUMULATOR * 32 * warps // rows
+    widest = LARGEST_ACCUMULATOR * 32 * warps // rows // (accumulators + bool(matmul.fused))
     widths = (128, 256, 192, 96, 64, 48, 32, 16, 8)
-    columns = s.choose("columns", [c for c in widths if c <= widest and (c // 2 < n or c == 8)])
-    step_bytes = (rows + columns) * bits(s, matmul.operands[0]) // 8
+    columns = s.choose(
+        "columns", along_scales(s, matmul, [c for c in widths if c <= widest and (c // 2 < n or c == 8)])
+    )
+    step_bytes = (rows + columns) * len(matmul.members) * bits(s, matmul.operands[0]) // 8
     options = depths(s, matmul, (128, 64, 256, 32))
     depth = s.choose("depth", [d for d in options if 2 * d * step_bytes <= s.target.shared_bytes])
 
-    loads = main_loop(s, matmul, tile_grid(s, matmul, rows, columns), depth)
+    loads = main_loop(s, matmul, tile := tile_grid(s, matmul, rows, columns), depth)
     s.tensorize(loads, "cp.async")
-    s.tensorize(matmul.product, "mma.sync")
+    streamed, held = stage_inputs(s, matmul, tile, "cp.async")
+    loads += streamed
+    s.tensorize(matmul.products, "mma.sync", matmul.swapped)
     # Fewer stages leave room for a second block on the multiprocessor.
-    most = s.target.shared_bytes // s.shared_bytes(loads)
+    most = (s.target.shared_bytes - s.shared_bytes(held)) // s.shared_bytes(loads)
     s.pipeline(loads, s.choose("stages", [stages for stages in (3, 4, 5, 2) if stages <= most]))
-    s.specialize([*loads, matmul.product], "math", warps)
+    s.specialize([*loads, *held, *matmul.products], "math", warps)
 
 
 def schedule_chain(s: Schedule, chain: Chain) -> None:

@@ -6,67 +6,79 @@ as one, each loading only half of B. Block scales go by shared memory to TMEM, w
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 from tilesched.errors import ScheduleError
 from tilesched.ir.contraction import scaled_contraction
 from tilesched.ir.tmem import COLUMNS, LANES
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.operands import oriented, stage_inputs
 from tilesched.schedules.results import BARRIER_ROOM, stage_result
-from tilesched.schedules.structure import Matmul, bits, extent
-from tilesched.schedules.tiling import depths, fitting_clusters, main_loop, tile_grid
+from tilesched.schedules.structure import Matmul, bits, counterpart, extent, tails_of
+from tilesched.schedules.tiling import along_scales, depths, fitting_clusters, main_loop, tile_grid
 
 MOST_STAGES = 12
 WIDTHS = (*range(256, 0, -16), 352, 320, 384, 448, 512)
 """Those above 256 take two instructions, and leave no room for a second accumulator."""
+WIDEST_IN_REGISTERS, PIECE = 128, 32
+"""Where a warpgroup adds up the runs of a sum, so many columns at a time."""
 LONG_STEP = 768
 """The fewest 4-bit elements that are both whole swizzles and whole instructions with K = 96."""
 
 
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
-    product, tail, n = matmul.product, matmul.tail, extent(s, matmul.n)
+    matmul = oriented(s, matmul, LANES)
+    products, tails, n = matmul.products, tails_of(s, matmul), extent(s, matmul.n)
+    totals, fused = [x.total for x in matmul.members if x.total], [matmul.fused] if matmul.fused else []
     element, scaled = bits(s, matmul.operands[0]), bool(matmul.scales)
 
     # The tile of a block has 128 rows, one for each lane of TMEM. A pair is two such blocks.
     pair = s.choose("pair", [True, False] if extent(s, matmul.m) > LANES else [False])
     step = 32 if element == 8 and pair and not _is_k_major_float(s, matmul) else 16
-    widths = [c for c in WIDTHS if c % step == 0 and c - step < max(n, 1) and not (scaled and c > 256)]
-    columns = s.choose("columns", widths)
+    widest = (WIDEST_IN_REGISTERS if totals else 256 if scaled else COLUMNS) // len(products)
+    widths = [c for c in WIDTHS if c % step == 0 and c - step < max(n, 1) and c <= widest]
+    columns = s.choose("columns", along_scales(s, matmul, widths))
     options = depths(s, matmul, (128, 256) if scaled else (128, 256, 64, 32))
     if scaled:  # a step takes whole words of scales
         options = [max(depth, 4 * 32) for depth in options]
     long = element == 4 and s.target.supports("tcgen05 k96") and extent(s, matmul.k) >= LONG_STEP
-    row_bytes = (LANES + columns // (1 + pair)) * element // 8
+    row_bytes = (LANES * (1 + len(fused)) + columns * len(products) // (1 + pair)) * element // 8
     options += [LONG_STEP] * (long and columns <= 256)
     depth = s.choose("depth", [d for d in options if 2.25 * d * row_bytes <= s.target.shared_bytes] or options[-1:])
     shapes = [(2, 1), (2, 2)] if pair else [(1, 1), (2, 1), (1, 2), (2, 2)]
     cluster = s.choose("cluster", fitting_clusters(s, matmul, LANES, columns, shapes))
 
-    loads = main_loop(s, matmul, tile_grid(s, matmul, LANES, columns, cluster, pair), depth)
+    loads = main_loop(s, matmul, tile := tile_grid(s, matmul, LANES, columns, cluster, pair), depth)
     swizzles = [width for width in (128, 64, 32) if width * 8 <= depth * element]
     s.swizzle(loads, s.choose("swizzle", swizzles[:1] if depth == LONG_STEP else swizzles))
     s.tensorize(loads, "tma")
     gathered, scales = _stage_scales(s, matmul)
-    s.set_memory(product, "tmem")
-    s.tensorize([product, *scales], "tcgen05")
-    if s.tmem_columns([product, product, *scales]) <= COLUMNS:
-        s.pipeline(product, 2)
+    if fused:
+        s.set_memory(fused, "shared")
+    streamed, held = stage_inputs(s, matmul, tile, "tma")
+    s.set_memory(products, "tmem")
+    s.tensorize([*products, *scales], "tcgen05", matmul.swapped)
+    if s.tmem_columns([*products, *products, *scales]) <= COLUMNS:
+        s.pipeline(products, 2)
+    for total in totals if columns % PIECE == 0 else ():
+        s.split(counterpart(s, matmul, matmul.n, total), PIECE)
 
-    ring = [*loads, *gathered]
-    staged = stage_result(
-        s, matmul, columns, s.target.shared_bytes - 2 * BARRIER_ROOM - 2 * s.shared_bytes(ring), widest=64
-    )
-    room = s.target.shared_bytes - 2 * BARRIER_ROOM - s.shared_bytes(staged)
+    ring, room = [*loads, *gathered, *streamed, *fused], s.target.shared_bytes - 3 * BARRIER_ROOM - s.shared_bytes(held)
+    staged = stage_result(s, matmul, columns, room - 2 * s.shared_bytes(ring), widest=64)
+    room -= s.shared_bytes(staged)
     s.pipeline(ring, max(min(room // s.shared_bytes(ring), MOST_STAGES), 2))
-    s.specialize([*staged, tail], "tail", 4)
-    s.specialize(loads, "loader", 1)
-    s.specialize([product, *scales], "issuer", 1)
+    s.specialize([*staged, *tails], "tail", 4)
+    s.specialize([*loads, *streamed, *held], "loader", 1)
+    s.specialize([*products, *scales], "issuer", 1)
     if gathered:
         s.specialize(gathered, "scales", 4)
+    if fused:
+        s.specialize(fused, "operand", 4)
 
 
 def _is_k_major_float(s: Schedule, matmul: Matmul) -> bool:
-    product = scaled_contraction(op := matmul.product.operation(s.program))
+    product = scaled_contraction(op := replace(matmul.product.operation(s.program), swapped=matmul.swapped))
     assert product
     return "float" in product.b.dtype and op.axes[matmul.k.position].var in product.b.indices[-1].variables
 

@@ -12,7 +12,8 @@ from tilesched.ir.program import Program
 from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.plain import is_view
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.structure import Matmul, bits, expose, find_matmul, hoisted, inline_elementwise
+from tilesched.schedules.exposure import expose, hoisted, inline_elementwise
+from tilesched.schedules.structure import Matmul, bits, find_matmul, tails_of
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def find_chain(s: Schedule, first: str, second: str) -> Chain:
         raise ScheduleError(str(reason)) from None
     if fed.instruction is not matmul.instruction or bits(s, matmul.operands[1]) != 16:
         raise ScheduleError(f"Both {first} and {second} must multiply 16-bit floats.")
+    if len(tails_of(s, matmul)) > 1:
+        raise ScheduleError(f"Only one stage may read {second}.")
     depth = s.program.operations[first].axes.index(fed.k)
     between = _between(s.program, first, matmul.tail.name)[:-1]
     if matmul.operands[0].name not in between or matmul.operands[1].name in between:

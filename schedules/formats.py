@@ -57,7 +57,7 @@ def scale_blocks(scales: object, own: Format) -> list[Block]:
     if own.scale and scales:
         raise ArgumentError("A block-scaled format has its own scales, so leave out scales=.")
     if own.scale or not scales:
-        return [(1, own.block)] * 2 * bool(own.scale)
+        return [(1, own.block), (1, own.block)] if own.scale else []
 
     def block(text: str) -> Block | None:
         found = re.fullmatch("([1-9][0-9]{0,8})x([1-9][0-9]{0,8})", text)

@@ -38,7 +38,7 @@ def int4_gemm(m: Extent, n: Extent, k: Extent, dtype: object = "bfloat16", group
 
 
 def pack_int4(weights: NDArray[Any]) -> NDArray[np.int32]:
-    """Integers from -8 to 7, each stored as itself plus 8, eight to a word along the rows, the first in the low bits."""
+    """Integers from -8 to 7, each stored plus 8, eight to a word along the rows, the first in the low bits."""
     if (weights := np.asarray(weights)).dtype.kind not in "iu" or not weights.ndim:
         raise ArgumentError(f"pack_int4 takes rows of integers, not {weights.dtype} of shape {weights.shape}.")
     if (outside := np.argwhere((weights < -ZERO_POINT) | (weights >= ZERO_POINT))).size:

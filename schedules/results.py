@@ -1,31 +1,45 @@
 """How a tile of results reaches global memory."""
 
+from contextlib import suppress
+
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.sm90.tma import check_addressable
 from tilesched.ir.dtypes import size_of
-from tilesched.schedule.handles import Stage
+from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.structure import Matmul, extent
+from tilesched.schedules.structure import Matmul, counterpart, extent, tails_of
 
 BARRIER_ROOM = 256
+FEWEST_TRANSPOSED = 32
+"""Narrower tiles of a swapped product are not worth the way through shared memory."""
 
 
 def stage_result(s: Schedule, matmul: Matmul, columns: int, room: int, widest: int | None = None) -> list[Stage]:
-    """Pass the result to TMA through at most `room` bytes of shared memory. Failing that, threads store their own."""
-    result = matmul.tail.buffer(s.program)
-    try:
-        check_addressable(result)
-    except Unfit:
-        return []
+    """Pass the results through at most `room` bytes of shared memory. Failing that, threads store their own.
+
+    TMA takes them from there. Rows that it cannot address are stored by the threads, but side by side.
+    """
+    tails = tails_of(s, matmul)
+    axes = [[counterpart(s, matmul, axis, tail) for axis in (matmul.m, matmul.n)] for tail in tails]
+    staged = (
+        _staged(s, tail, m, n, columns, room // len(tails), widest) for tail, (m, n) in zip(tails, axes, strict=True)
+    )
+    return [stage for stage in staged if stage]
+
+
+def _staged(s: Schedule, tail: Stage, m: Axis, n: Axis, columns: int, room: int, widest: int | None) -> Stage | None:
+    result, last = tail.buffer(s.program), s.axes(tail)[-1]
     element = size_of(result.dtype)
     widths = [c for c in dict.fromkeys((64, 32, 128, 16, columns)) if columns % c == 0 and c * element % 16 == 0]
-    most = min(columns, room // (extent(s, matmul.m) * element))
+    most = min(columns, room // (extent(s, m) * element))
     options = [(c, stages) for c in widths for stages in (2, 1, 3) if c * stages <= most and c <= (widest or c)]
-    if matmul.n != s.axes(matmul.tail)[-1] or not options:
-        return []
+    if not options or not (last == n or (last == m and columns >= FEWEST_TRANSPOSED)):
+        return None
     width, stages = s.choose("store columns and stages", options)
-    s.split(matmul.n, width)
-    staged = s.cache_write(matmul.tail, "shared")
-    s.tensorize(matmul.tail, "tma")
+    s.split(n, width)
+    staged = s.cache_write(tail, "shared")
+    with suppress(Unfit):
+        check_addressable(result)
+        s.tensorize(tail, "tma")
     s.pipeline(staged, stages)
-    return [staged]
+    return staged

@@ -1,11 +1,15 @@
 """The default rule: each structure that a rule recognises gets that rule, and the rest the plain schedule."""
 
 from tilesched.errors import ScheduleError
+from tilesched.ir.contraction import sparsity_of
 from tilesched.schedule.plain import tile_remaining
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules import ampere, blackwell_chain, blackwell_matmul, hopper_chain, hopper_matmul
+from tilesched.schedules import ampere, blackwell_chain, blackwell_matmul, hopper_chain, hopper_matmul, sparse_matmul
 from tilesched.schedules.chain import find_chain, product_pairs
-from tilesched.schedules.structure import expose_products, find_matmul, inline_elementwise
+from tilesched.schedules.exposure import expose_products, inline_elementwise
+from tilesched.schedules.memory_bound import schedule_memory_bound
+from tilesched.schedules.split_sum import part_lengths
+from tilesched.schedules.structure import find_matmul
 
 # By the instruction that the target has for a product.
 _MATMUL_RULES = {
@@ -27,10 +31,25 @@ def default_rule(s: Schedule) -> None:
     products = expose_products(s)
     copied = [op for op in s.program.operations.values() if op.name in products or op.instruction]
     inline_elementwise(s, keep={source for op in copied for source in op.sources})
-    for name in reversed(products):
-        matmul = find_matmul(s, name)
-        _MATMUL_RULES[matmul.instruction.feature](s, matmul)
+    while products:
+        name = products.pop()
+        if not s.program.paths[name]:  # else it is an earlier one's partner
+            _schedule_product(s, name, products)
+    schedule_memory_bound(s)
     tile_remaining(s)
+
+
+def _schedule_product(s: Schedule, name: str, others: list[str]) -> None:
+    sparse = sparsity_of(s.program.operations[name])
+    others = [] if sparse else others
+    whole = find_matmul(trial := s.copy(), name, others=others)
+    if (parts := part_lengths(trial, whole)) and (count := s.choose("parts", [1, *parts])) > 1:
+        name = s.rfactor(s.axes(name)[-1], parts[count]).name
+    matmul = find_matmul(s, name, others=others)
+    kind = matmul.instruction.kind
+    loses_bits = kind and kind.longest_sum and len(matmul.product.operation(s.program).reduced) > 1
+    feature = "mma.sync" if loses_bits else matmul.instruction.feature
+    (sparse_matmul.schedule_matmul if sparse else _MATMUL_RULES[feature])(s, matmul)
 
 
 def _try_chain(s: Schedule, first: str, second: str) -> None:

@@ -1,20 +1,18 @@
 """Recognise matrix products and their elementwise tails, by structure and never by name."""
 
-from collections.abc import Container
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 
-from tilesched.arch.feeding import feed, obstacle
+from tilesched.arch.feeding import feed
 from tilesched.arch.instruction import Instruction
-from tilesched.errors import ScheduleError
-from tilesched.ir.contraction import is_matrix_product, scaled_contraction
-from tilesched.ir.dtypes import BITS, is_narrow
-from tilesched.ir.program import Operation
+from tilesched.ir.contraction import scaled_contraction
+from tilesched.ir.dtypes import BITS
 from tilesched.schedule.handles import Axis, Stage
-from tilesched.schedule.plain import is_worth_inlining
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.exposure import in_runs
+from tilesched.schedules.tails import axes_along, gather_tails, is_pointwise
 
-_READY, _NEARLY, _UNFIT = range(3)
+MOST_PARTNERS = 2
 
 
 @dataclass(frozen=True)
@@ -32,117 +30,95 @@ class Matmul:
     instruction: Instruction
     """The target's best for it."""
     scales: tuple[Stage, ...] = ()
+    total: Stage | None = None
+    """If the product is only a run of the sum: the stage that adds the runs up, and that the tail reads."""
+    partners: tuple["Matmul", ...] = ()
+    """Other products of the same extents that the same tails read."""
+    swapped: bool = False
+    """`m` and `n` have changed places, and so have the operands."""
+    fused: Stage | None = None
+    """The first operand, if it is to be computed in the kernel."""
+
+    @property
+    def result(self) -> Stage:
+        return self.total or self.product
+
+    @property
+    def members(self) -> tuple["Matmul", ...]:
+        return (self, *self.partners)
+
+    @property
+    def products(self) -> list[Stage]:
+        return [member.product for member in self.members]
+
+    def with_operands_swapped(self) -> "Matmul":
+        partners, (a, b) = tuple(partner.with_operands_swapped() for partner in self.partners), self.operands
+        return replace(self, operands=(b, a), m=self.n, n=self.m, partners=partners, swapped=not self.swapped)
 
 
-def inline_elementwise(s: Schedule, keep: Container[str] = ()) -> None:
-    """From the last stage back, so that a value that reaches one stage by two ways is read there once."""
-    for name in reversed(list(s.program.operations)):
-        if name not in keep and is_worth_inlining(s.program, s.program.operations[name]):
-            s.compute_inline(name)
+def find_matmul(s: Schedule, name: str, on_chip: Container[str] = (), others: Iterable[str] = ()) -> Matmul:
+    """Those of the products `others` that can share its loop become its partners."""
+    matmul = _described(s, gather_tails(s, name), on_chip)
+    for other in others:
+        if len(matmul.partners) < MOST_PARTNERS and _reads_alike(s, matmul, other):
+            partner = _described(trial := s.copy(), other, on_chip)
+            if _steps(trial, partner) == _steps(s, matmul):
+                s.restore(trial)
+                matmul = replace(matmul, partners=(*matmul.partners, partner))
+    return matmul
 
 
-def expose_products(s: Schedule) -> list[str]:
-    """Bring each matrix product that tensor cores can do into the form `sum(a * b)`, and return those."""
-    found = []
-    for name in list(s.program.operations):
-        op = s.program.operations.get(name)  # it may have been inlined since
-        if op and not s.program.paths[name] and is_matrix_product(op) and (product := expose(s, name)):
-            found.append(product)
-    return found
-
-
-def _computed_operands(s: Schedule, name: str) -> list[Operation]:
-    sources = (s.program.operations.get(source) for source in s.program.operations[name].sources)
-    return [
-        op
-        for op in sources
-        if op and not op.combiner and not s.program.is_output(op.name) and not s.program.paths[op.name]
-    ]
-
-
-def expose(s: Schedule, name: str) -> str | None:
-    """Looks through casts, transposes and scales. Other computed operands stay stages, in 16 bits."""
-    trial = s.copy()
-    while simpler := next(
-        filter(None, (_looked_through(trial, name, op.name) for op in _computed_operands(trial, name))), None
-    ):
-        trial = simpler
-    name = hoisted(trial, name)
-    if not scaled_contraction(trial.program.operations[name]):
-        with suppress(ScheduleError):
-            if bits(trial, trial.extract_operand(name)) != 16:
-                return None
-    if product := scaled_contraction(trial.program.operations[name]):
-        computed = [op.name for op in _computed_operands(trial, name)]
-        for operand, partner in ((product.a, product.b), (product.b, product.a)):
-            if operand.buffer in computed and operand.dtype == "float32" and partner.dtype in ("float16", "bfloat16"):
-                trial.round_to(operand.buffer, partner.dtype)
-    if obstacle(trial.program.operations[name], trial.program, s.target):
-        return None
-    s.restore(trial)
-    return name
-
-
-def hoisted(s: Schedule, name: str) -> str:
-    try:
-        return s.hoist_factors(name).name
-    except ScheduleError:  # there are none
-        return name
-
-
-def _looked_through(s: Schedule, name: str, operand: str) -> Schedule | None:
-    """`s` with `operand` inlined, if the product then still reads two tensors, and no less directly."""
-    trial = s.copy()
-    trial.compute_inline(operand)
-    before, after = (_distance(schedule, name) for schedule in (s, trial))
-    return trial if after <= before and after < _UNFIT else None
-
-
-def _distance(s: Schedule, name: str) -> int:
-    """How far a product is from the tensor cores, once its constant factors are hoisted."""
-    name = hoisted(s := s.copy(), name)
-    op = s.program.operations[name]
-    if (product := scaled_contraction(op)) is None:
-        return _UNFIT
-    if obstacle(op, s.program, s.target) is None:
-        return _READY
-    computed = {source.name for source in _computed_operands(s, name)}
-    return _NEARLY if all(is_narrow(x.dtype) or x.buffer in computed for x in (product.a, product.b)) else _UNFIT
-
-
-def find_matmul(s: Schedule, name: str, on_chip: Container[str] = ()) -> Matmul:
-    """A product whose result no single elementwise stage takes, element for element, gets a copy as its tail."""
-    if not _has_tail(s, name):
-        name = s.cache_write(name, "register").name
-    op, (tail,) = s.program.operations[name], s.program.readers(name)
-    (access,) = (load for load in tail.reads if load.buffer == name)
-    fed = feed(op, s.program, s.target, on_chip)
-    m, n, k = (op.axes.index(axis) for axis in (fed.m, fed.n, fed.k))
-    by_variable = {axis.var: handle for axis, handle in zip(tail.axes, s.axes(tail.name), strict=True)}
-    tail_m, tail_n = (by_variable[next(iter(access.indices[d].variables))] for d in (m, n))
-    product = scaled_contraction(op)
+def _described(s: Schedule, name: str, on_chip: Container[str]) -> Matmul:
+    tail = s.program.readers(name)[0].name
+    inner = name if on_chip else in_runs(s, name)
+    op, along = s.program.operations[inner], axes_along(s, tail, name)
+    fed, product = feed(op, s.program, s.target, on_chip), scaled_contraction(op)
     assert product
+    m, n = (along[op.axes.index(axis) - (inner != name)] for axis in (fed.m, fed.n))
+    k, total = s.axes(inner)[op.axes.index(fed.k)], Stage(name) if inner != name else None
     operands = Stage(product.a.buffer), Stage(product.b.buffer)
     scales = tuple(Stage(scale.buffer) for scale in product.scales)
-    return Matmul(Stage(name), operands, Stage(tail.name), tail_m, tail_n, s.axes(name)[k], fed.instruction, scales)
+    return Matmul(Stage(inner), operands, Stage(tail), m, n, k, fed.instruction, scales, total)
 
 
-def _has_tail(s: Schedule, name: str) -> bool:
-    readers = s.program.readers(name)
-    if s.program.is_output(name) or len(readers) != 1 or readers[0].combiner or s.program.paths[readers[0].name]:
+def _reads_alike(s: Schedule, matmul: Matmul, other: str) -> bool:
+    """Whether only the tails of `matmul` read `other`, and at the same places."""
+    program, own = s.program, matmul.result.name
+    if other not in program.operations or program.paths[other] or program.is_output(other) or matmul.scales:
         return False
-    accesses = [load for load in readers[0].reads if load.buffer == name]
-    indices = accesses[0].indices
+    tails = program.readers(own)
     return (
-        len(accesses) == 1
-        and len(indices) == len(readers[0].axes)
-        and set(indices) == {axis.var for axis in readers[0].axes}
+        program.readers(other) == tails
+        and len(program.operations[other].reduced) == len(program.operations[own].reduced) == 1
+        and all(is_pointwise(program, op, other) for op in tails)
+        and all(axes_along(s, op.name, other) == axes_along(s, op.name, own) for op in tails)
     )
+
+
+def _steps(s: Schedule, matmul: Matmul) -> tuple[object, ...]:
+    sums = [stage.operation(s.program).reduced[0].size for stage in (matmul.product, matmul.result)]
+    return matmul.m, matmul.n, matmul.instruction, *sums
+
+
+def tails_of(s: Schedule, matmul: Matmul) -> list[Stage]:
+    return [Stage(op.name) for op in s.program.readers(matmul.result.name)]
+
+
+def counterpart(s: Schedule, matmul: Matmul, axis: Axis, stage: Stage) -> Axis:
+    """The axis of another tail, or of the sum that the tails read, which goes with `axis` of the first tail."""
+    name = matmul.result.name
+    dimension = axes_along(s, matmul.tail.name, name).index(axis)
+    return (s.axes(stage) if stage.operation(s.program).combiner else axes_along(s, stage.name, name))[dimension]
 
 
 def extent(s: Schedule, axis: Axis) -> int:
     """At most; a symbolic extent is as large as can be."""
     return axis.stage.operation(s.program).axes[axis.position].size.high
+
+
+def length(s: Schedule, matmul: Matmul) -> int:
+    """Of the whole sum along `k`."""
+    return extent(s, matmul.k) * (extent(s, s.axes(matmul.total)[-1]) if matmul.total else 1)
 
 
 def bits(s: Schedule, stage: Stage) -> int:

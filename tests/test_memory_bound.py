@@ -175,3 +175,10 @@ def test_warps_share_a_row_of_unpacked_weights(execute_or_simulate):
     expected = np.vectorize(math.erf)(b) / (1 + np.exp(-b.mean(1, keepdims=True))) / (1 + b)
     assert_matches(execute_or_simulate(s, w, scales.astype(numpy_type("bfloat16"))), expected, 1e-5)
     assert "bar.sync" in build_quietly(s).ptx
+
+
+def test_a_result_that_other_stages_read(execute):
+    X, R, W = tensor(3, 264, dtype="float16"), tensor(3, 264, dtype="float16"), tensor(264, dtype="float16")
+    operator = ts.Operator([X, R, W], [H := topi.add(X, R), topi.nn.rms_norm(H, W, [1], 1e-6)])
+    x, r, w = widened(inputs := inputs_for(operator))
+    assert_matches(execute(fused(operator), *inputs), (x + r, normalised(x + r, w)), 1e-3)

@@ -101,6 +101,7 @@ REFUSALS = [
     ("extract_operand", "in no loop yet", tiled, lambda x: ("P",)),
     ("fold_scale", "no float32 intermediate", tiled, lambda x: ("P",)),
     ("online_reduce", "right beside ko", tiled, lambda x: ("P", x.ko)),
+    ("segment", "looks up an index by its row", tiled, lambda x: (x.io,)),
     ("partition_loop", "has a mask", tiled, lambda x: (x.ko,)),
     ("merge_loops", "side by side", tiled, lambda x: (x.io, x.jo)),
     ("delay", "Use tensorize first", tiled, lambda x: ("P", x.a)),

@@ -17,6 +17,7 @@ from tests.support import (
     f32,
     lowered_to,
     small_integers,
+    wishing,
 )
 from tilesched.autotune.inputs import random_inputs
 from tilesched.schedule.plain import schedule_plainly
@@ -181,3 +182,26 @@ def test_random_metadata_is_valid_and_varied():
     metadata = random_inputs(sparse_gemm(16, 8, 256).program, {}, False)[1]
     fields = metadata[..., None] >> np.arange(0, 16, 4) & 15
     assert set(fields.ravel()) == {0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110}
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction", "wishes"),
+    [
+        ("sm_90a", "wgmma sparse", {"rows": (128, 2), "columns": 32, "cluster": (2, 1)}),
+        ("sm_90a", "wgmma sparse", {"rows": (64, 1), "columns": 32, "cluster": (1, 2), "depth": 32}),
+        ("sm_86", "mma.sp ordered", {"rows": (64, 2), "columns": 32}),
+    ],
+)
+def test_the_rule(execute, target, instruction, wishes):
+    s, (inputs, expected) = (
+        by_rule(sparse_gemm(136, 40, 400), chooser=wishing(**wishes), target=target),
+        problem(136, 40, 400),
+    )
+    assert instruction in lowered_to(s)
+    assert_matches(execute(s, *inputs), expected)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_a_large_product_neither_spills_nor_serialises(target):
+    report = ts.build(by_rule(sparse_gemm(4096, 4096, 4096), target=target)).report()
+    assert len(report.launches) == 1 and not report.warnings

@@ -29,6 +29,8 @@ class Queue:
     """Otherwise a wait is for all of them."""
     holds_registers: bool = True
     """Otherwise they are done with their registers once issued."""
+    groups: int = 1
+    """The commit groups of one task."""
 
 
 @dataclass(frozen=True)

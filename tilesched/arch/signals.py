@@ -88,7 +88,7 @@ class Signals:
             case Advance(_, channel, cursor):
                 self.advance(channel, cursor)
             case Drain(_, queue, pending, registers):
-                code.ptx(QUEUES[queue].wait, *[pending] * QUEUES[queue].counted)
+                code.ptx(QUEUES[queue].wait, *[pending * QUEUES[queue].groups] * QUEUES[queue].counted)
                 self.pin(registers)
             case Fence(_, "proxy"):
                 code.ptx("fence.proxy.async.shared::cta")

@@ -88,12 +88,10 @@ def _hull(parts: Sequence[Span | None], extent: Expr) -> Span:
 
 
 def _limits(index: Expr, op: Operation, spans: Spans) -> list[Expr]:
-    """The limits of the axis that `index` steps along, in the coordinates of the indexed buffer."""
-    for axis in op.axes:
-        shift = index - axis.var
-        if axis.var in index.variables and shift.variables.isdisjoint(spans):
-            return [e for limit in axis.limits if (e := pin(limit + shift, spans)).variables.isdisjoint(spans)]
-    return []
+    """The limits of the axes that `index` steps along, in the coordinates of the indexed buffer."""
+    along = [axis for axis in op.axes if axis.var in index.variables - (index - axis.var).variables]
+    ends = (pin(limit + index - axis.var, spans) for axis in along for limit in axis.limits)
+    return [end for end in ends if end.variables.isdisjoint(spans)]
 
 
 def _as_boxes(op: Operation) -> tuple[Operation, list[Load]]:

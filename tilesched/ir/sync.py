@@ -35,6 +35,8 @@ class Channel:
     """The leader reads the stages of both blocks of its pair, so both report to its full barrier."""
     lent: bool = False
     """Both sides update the one stage: the writer holds it, and lends it to the reader in between."""
+    label: str = ""
+    """For one without buffers, which only puts two roles in order."""
 
     @property
     def clustered(self) -> bool:
@@ -42,7 +44,7 @@ class Channel:
 
     @property
     def name(self) -> str:
-        return "+".join(self.buffers)
+        return self.label or "+".join(self.buffers)
 
 
 @dataclass(frozen=True)

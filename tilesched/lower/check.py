@@ -17,6 +17,7 @@ from tilesched.ir.expr import Var
 from tilesched.ir.program import Alloc, Body, For, If, Let, descend
 from tilesched.ir.sync import Advance, Arrive, Channel, Drain, Fence, Sync, Tmem, Turn, Wait
 from tilesched.ir.task import IfAny, Task
+from tilesched.lower.alternation import TURN
 from tilesched.lower.order import Access, Barrier, History, fault
 from tilesched.lower.unit import Unit
 
@@ -112,6 +113,9 @@ class _Warp:
                 case Let(var) if var.kind == "trips":
                     wanted = self.machine.trips if var.low < var.high else var.low
                     values[var] = min(max(wanted, var.low), var.high, self.machine.many)
+                case Let(var) if var is TURN:
+                    values[var] = self.cursors[var] % 2
+                    self.cursors[var] += 1
                 case For(inner, var, stop, start, _, kind):
                     for i in (
                         range(_TILES) if kind == "block" else range(evaluate(start, values), evaluate(stop, values))

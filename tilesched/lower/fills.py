@@ -17,7 +17,7 @@ def fold_fills(unit: Unit) -> Unit:
             for task, loops in list(descend([node])):
                 if isinstance(task, Task) and loops and _can_start(task, loops):
                     fill = next((n for n in reversed(result) if isinstance(n, Task) and n.name == task.name), None)
-                    if fill and fill.sizes == task.sizes[: len(fill.axes)] and not fill.reads:
+                    if fill and fill.sizes == task.sizes[: len(fill.axes)] and not loads(fill.value):
                         result.remove(fill)
                         node = _started(node, task, loops)
             result.append(node)

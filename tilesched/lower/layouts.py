@@ -1,6 +1,8 @@
 """Infer register layouts outward from the tensor cores, converting through shared memory where two disagree."""
 
+import itertools
 import math
+import operator
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
@@ -81,7 +83,7 @@ class _Inference:
                 for layout in self.candidates(task)[:1] if wanting else ():
                     for access in wanting:
                         self.adopt(task, layout, access)
-            if not any(name in self.known for name in unknown):
+            if not any(name in self.known for name in unknown) and not any(map(self.adopt_in_pieces, self.tasks)):
                 largest = max(unknown, key=lambda name: math.prod(self.storage.shapes[name]))
                 self.known[largest] = self.default(largest)
 
@@ -121,6 +123,23 @@ class _Inference:
         """A task's layout passes to a buffer that it reaches whole."""
         if self.is_whole(task, access):
             self.known.setdefault(access.buffer, layout.of_buffer(task.placement(access) or ()))
+
+    def adopt_in_pieces(self, task: Task) -> bool:
+        """A sum that is added to piece by piece repeats the layout of a piece."""
+        placement, layouts = task.placement(task.target), self.candidates(task)
+        if not (task.combiner and layouts and placement) or task.name in self.known or task.name not in self.warps:
+            return False
+        sizes, shape = (
+            [1 if axis is None else task.sizes[axis] for axis, _ in placement],
+            self.storage.shapes[task.name],
+        )
+        if any(extent % size for extent, size in zip(shape, sizes, strict=True)):
+            return False
+        piece = layouts[0].of_buffer(tuple((axis, 0) for axis, _ in placement))
+        corners = itertools.product(*(range(0, extent, size) for extent, size in zip(shape, sizes, strict=True)))
+        registers = tuple(tuple(map(operator.add, corner, r)) for corner in corners for r in piece.registers)
+        self.known[task.name] = replace(piece, registers=registers)
+        return True
 
     def candidates(self, task: Task) -> list[RegisterLayout]:
         """The layouts that a task could take from register buffers which span all its unrolled axes."""

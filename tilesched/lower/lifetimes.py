@@ -94,10 +94,25 @@ def _lifetime(unit: Unit, name: str, live: list[tuple[int, Task]]) -> Lifetime:
     return Lifetime((name,), stages, writer, readers)
 
 
+def _widened(life: Lifetime, others: list[Lifetime]) -> Lifetime:
+    """`life`, read for as long as a like copy that is written next to it and read all the while."""
+    for other in others if life.is_transfer and len(life.readers) == 1 else ():
+        own, theirs = life.readers[0], other.readers[0]
+        alike = other.is_transfer and (other.stages, other.writer.role) == (life.stages, life.writer.role)
+        covers = (
+            len(other.readers) == 1
+            and theirs.agent == own.agent
+            and theirs.first <= own.first <= own.last <= theirs.last
+        )
+        if alike and covers and life.writer.last < theirs.first:
+            life = replace(life, readers=(replace(own, first=theirs.first, last=theirs.last),))
+    return life
+
+
 def _merged(separate: list[Lifetime]) -> list[Lifetime]:
-    """Copies that one role makes for the same statements of another share their barriers."""
+    """Copies that one role makes for the same statements of another, or for some of them, share their barriers."""
     groups: dict[object, Lifetime] = {}
-    for new in separate:
+    for new in (_widened(life, separate) for life in separate):
         spans = ((use.agent, use.first, use.last) for use in new.readers)
         key = (new.stages, new.writer.role, *spans) if new.is_transfer else new
         if old := groups.get(key):

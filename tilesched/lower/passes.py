@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tilesched.arch.target import Target
 from tilesched.ir.program import Program
 from tilesched.lower.allocate import allocate
+from tilesched.lower.alternation import alternate_roles
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.delays import expand_delays
@@ -24,6 +25,7 @@ from tilesched.lower.replicas import replicate_roles
 from tilesched.lower.roles import split_roles
 from tilesched.lower.scales import pad_scales
 from tilesched.lower.selection import select_instructions
+from tilesched.lower.swapping import transpose_swapped
 from tilesched.lower.tmem import stage_tmem
 from tilesched.lower.turns import insert_turns
 from tilesched.lower.unit import Unit
@@ -32,6 +34,7 @@ from tilesched.lower.waits import insert_waits
 
 PASSES: tuple[Callable[[Unit], Unit], ...] = (
     localize,
+    transpose_swapped,
     pad_scales,
     pair_blocks,
     replicate_roles,
@@ -44,6 +47,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     select_instructions,
     reuse_extrema,
     derive_channels,
+    alternate_roles,
     allocate,
     split_roles,
     expand_delays,

@@ -12,21 +12,23 @@ from tilesched.lower.unit import Unit
 
 def split_roles(unit: Unit) -> Unit:
     body = transform_bodies(unit.body, _name_trips)
-    owners = {task.name: task.role for task in unit.tasks if task.name in unit.storage.registers}
-
-    def stream(role: str) -> Body:
-        def is_own(node: Statement) -> bool:
-            if isinstance(node, Nest):
-                return any(isinstance(inner, Nest | Task | Signal) for inner in node.body)
-            if isinstance(node, Alloc):
-                return owners.get(node.name) == role
-            return node.role == role if isinstance(node, Task | Signal) else True
-
-        return transform_bodies(body, lambda statements, _: filter(is_own, statements))
-
-    streams = {role: stream(role) + _last_waits(body, role) for role in unit.roles}
+    streams = {role: share_of(unit, body, role) + _last_waits(body, role) for role in unit.roles}
     prologue, epilogue = _frame(unit)
     return replace(unit, body=(), prologue=prologue, streams=streams, epilogue=epilogue)
+
+
+def share_of(unit: Unit, body: Body, role: str) -> Body:
+    """The statements of one role, in their loops."""
+    registers = {task.name for task in unit.tasks if task.role == role and task.name in unit.storage.registers}
+
+    def is_own(node: Statement) -> bool:
+        if isinstance(node, Nest):
+            return any(isinstance(inner, Nest | Task | Signal) for inner in node.body)
+        if isinstance(node, Alloc):
+            return node.name in registers
+        return node.role == role if isinstance(node, Task | Signal) else True
+
+    return transform_bodies(body, lambda statements, _: filter(is_own, statements))
 
 
 def _frame(unit: Unit) -> tuple[Body, Body]:

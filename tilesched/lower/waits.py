@@ -9,7 +9,7 @@ from tilesched.arch.catalogue import QUEUES, instruction_of
 from tilesched.ir.program import Body, For, Nest, Statement
 from tilesched.ir.sync import Advance, Complete, Drain, Fence, Handover, Settle, Sync
 from tilesched.ir.task import Task
-from tilesched.lower.unit import Unit
+from tilesched.lower.unit import Unit, tasks_in
 
 _MOST_PENDING = 7  # counts stop growing here, so that the analysis of a loop ends
 
@@ -48,9 +48,7 @@ class _Analysis:
         result: list[Statement] = []
         for n, node in enumerate(body):
             if isinstance(node, Nest):
-                inner, after = self.body(node.body, entry := dict(pending))
-                while isinstance(node, For) and _join(entry, after) != entry:
-                    inner, after = self.body(node.body, entry := _join(entry, after))
+                inner, after = self.nest(node, pending)
                 runs = isinstance(node, For) and (node.stop - node.start).low > 0
                 pending = after if runs else _join(pending, after)
                 result.append(replace(node, body=inner))
@@ -61,6 +59,22 @@ class _Analysis:
                 proxy = any(isinstance(other, Settle) and other.proxy for other in run)
                 result += [*[Fence(self.role, "proxy")] * proxy, Sync(self.role, "role")]
         return tuple(result), pending
+
+    def nest(self, node: Nest, pending: _Pending) -> tuple[Body, _Pending]:
+        inner, after = self.body(node.body, entry := dict(pending))
+        if isinstance(node, For) and (rewritten := self.rewritten_first(node.body, after)):
+            # ptxas serialises the tensor cores if the wait for such operands is left to the next iteration.
+            drains = self.drain(settled := dict(after), lambda use: use.buffer in rewritten)
+            if _join(entry, settled) == entry:
+                return (*inner, *drains), settled
+        while isinstance(node, For) and _join(entry, after) != entry:
+            inner, after = self.body(node.body, entry := _join(entry, after))
+        return inner, after
+
+    def rewritten_first(self, body: Body, pending: _Pending) -> set[str]:
+        """The registers still being read that `body` writes before it queues anything."""
+        first = takewhile(lambda task: not instruction_of(task).queue, tasks_in(body))
+        return {task.name for task in first} & {use.buffer for use in pending if not use.writes} & self.registers.keys()
 
     def statement(self, node: Statement, pending: _Pending) -> list[Statement]:
         match node:

@@ -82,7 +82,8 @@ def _tile(program: Program, name: str) -> list[int]:
 
 
 def _in_tmem(program: Program, name: str) -> TmemLayout:
-    return TmemLayout.of(program.by_name[name], _tile(program, name), name in scale_buffers(program))
+    order = -1 if program.operations[name].swapped else 1
+    return TmemLayout.of(program.by_name[name], _tile(program, name)[::order], name in scale_buffers(program))
 
 
 def shared_bytes(program: Program, name: str) -> int:
@@ -108,7 +109,10 @@ def pipeline(program: Program, target: Target, stages: list[Stage], depth: int) 
     if check_count("the number of stages", depth) > MOST_STAGES:
         raise Refusal(f"a pipeline has at most {MOST_STAGES} stages, not {depth}.")
     for stage in stages:
-        if (buffer := _in(program, stage, "shared", "tmem")).host:
+        if (buffer := stage.buffer(program)).memory == "register" and stage.operation(program).combiner:
+            if depth > 2:
+                raise Refusal(f"{buffer.name} is in registers, where an accumulator has 1 or 2 stages, not {depth}.")
+        elif _in(program, stage, "shared", "tmem").host:
             raise Refusal(f"{buffer.name} has the stages of {buffer.host}, whose place it takes.")
         program = program.with_buffer(replace(buffer, stages=depth))
     names = list(dict.fromkeys(stage.name for stage in stages))

@@ -22,10 +22,10 @@ from tilesched.ir.text import listing, show
 from tilesched.schedule.handles import Loop, Refusal, Stage
 
 
-def _intermediate(program: Program, stage: Stage) -> Operation:
+def _intermediate(program: Program, stage: Stage, or_output: bool = False) -> Operation:
     """A stage that may be moved: no output, and in no loop of its own."""
     op = stage.operation(program)
-    if program.is_output(op.name):
+    if program.is_output(op.name) and not (or_output and program.readers(op.name)):
         raise Refusal(f"{op.name} is an output. Split its own axes, or move its computation with cache_write.")
     order = list(program.operations)
     if program.is_running(op.name) or any(source in order[order.index(op.name) :] for source in op.sources):
@@ -91,7 +91,7 @@ def compute_at(program: Program, stage: Stage, loop: Loop) -> tuple[Program, Non
 
 
 def compute_inline(program: Program, stage: Stage) -> tuple[Program, None]:
-    op = _intermediate(program, stage)
+    op, stays = _intermediate(program, stage, or_output=True), program.is_output(stage.name)
     if op.combiner:
         raise Refusal(f"{op.name} is a reduction; only elementwise stages can be inlined. Use compute_at.")
 
@@ -100,9 +100,9 @@ def compute_inline(program: Program, stage: Stage) -> tuple[Program, None]:
             raise Refusal(f"the loop {node.var.name} takes its extent from {op.name}.")
         if isinstance(node, Operation) and op.name in node.sources:
             return [replace(node.changed(lambda e: expanded(program, e, [op.name])), instruction=None)]
-        return [] if node is op else None
+        return [] if node is op and not stays else None
 
-    buffers = tuple(buffer for buffer in program.buffers if buffer.name != op.name)
+    buffers = tuple(buffer for buffer in program.buffers if buffer.name != op.name or stays)
     return replace(program, body=transform(program.body, inline), buffers=buffers), None
 
 

@@ -130,6 +130,7 @@ def _emit_sparse(kind: Kind, task: Task, site: Site) -> None:
 
 
 _QUEUE = Queue("wgmma", "wgmma.wait_group.sync.aligned", _FENCE)
+_SPARSE_QUEUE = replace(_QUEUE, name="wgmma sparse", groups=2)
 _KINDS = {
     "wgmma": F16,
     "wgmma tf32": TF32,
@@ -143,7 +144,7 @@ WGMMA = tuple(
         "wgmma",
         "warpgroup",
         partial(_emit_sparse if kind.sparse else _emit, kind),
-        _QUEUE,
+        _SPARSE_QUEUE if kind.sparse else _QUEUE,
         partial(_accepts, kind),
         layouts=_layouts,
         kind=kind,
