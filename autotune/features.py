@@ -114,9 +114,8 @@ class _Counter:
         p.cluster = math.prod(self.trips[loop.var] for loop in self.grid if loop.kind == "cluster")
         p.persistent, p.paired = any(loop.persistent for loop in self.grid), any(loop.paired for loop in self.grid)
         self.roles = {role.name: role.warps * role.replicas for role in self.program.roles}
-        self.alternates = any(
-            (b := self.program.by_name[op.name]).memory == "register" and b.stages > 1 for op, _ in ops
-        )
+        results = [self.program.by_name[op.name] for op, _ in ops]
+        self.alternates = any(result.memory == "register" and result.stages > 1 for result in results)
         p.warps = (
             sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
             + WARPGROUP * self.alternates

@@ -114,7 +114,8 @@ def is_matrix_product(op: Operation) -> bool:
     spans = [load.variables & spatial for load in op.reads if load.variables & summed]
     if sparsity_of(op):
         return kind_of(op) == "mma"
-    return op.combiner == "add" and any(a - b and b - a for a in spans for b in spans)
+    pairs = ((a, b) for a in spans for b in spans if a - b and b - a)
+    return op.combiner == "add" and any(not any(a | b <= span for span in spans) for a, b in pairs)
 
 
 def scale_buffers(program: Program) -> frozenset[str]:

@@ -160,6 +160,8 @@ class _Warp:
             yield str(node)
         if len(barrier.phases) > phases:
             raise fault(f"{self.role} may miss a phase of the barrier at '{node}'")
+        if phases > 1 and barrier.phases[-2] & ~self.known:  # a wait sees only the parity
+            raise fault(f"{self.role} may come to '{node}' a whole phase early")
         self.known |= barrier.phases[-1] if phases else 0
 
     def arrive(self, node: Arrive) -> None:

@@ -124,9 +124,10 @@ def _role(unit: Unit, role: Role, site: Site, number: int) -> None:
 
 
 def _statements(body: Body, site: Site, signals: Signals) -> None:
+    accumulators: set[str] = set()  # in new registers, ptxas would start an unrolled product before the last is read
     for node in body:
         match node:
-            case Alloc(name) if name not in site.storage.packed:
+            case Alloc(name) if name not in site.storage.packed and name not in accumulators:
                 site.declare(name)
             case Let():
                 site.code.add(node.changed(Scalars(site).value))
@@ -138,6 +139,7 @@ def _statements(body: Body, site: Site, signals: Signals) -> None:
                 with site.code.when(any_lane(site.code, reduce(partial(call, "or"), own))):
                     _statements(inner, site, signals)
             case Task():
+                accumulators |= {node.name} if instruction_of(node).kind else set()
                 signals.aim(node)
                 with blaming(node):
                     instruction_of(node).emit(node, site)

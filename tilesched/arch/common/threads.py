@@ -262,9 +262,20 @@ def _reduce_found(task: Task, site: Site, parts: Registers) -> None:
     site.code.assign(register, select(task.fresh, total, _combine(task, register, total)))
 
 
+def _has_one_term(task: Task) -> bool:
+    """The same one for all points. It can join the running value in one fused operation."""
+    own = {axis.var for axis in task.axes}
+    return all(axis.size is ONE for axis in task.reduced) and own.isdisjoint(task.validity(task.reduced).variables)
+
+
 def _reduce_registers(task: Task, site: Site) -> None:
     assert task.layout and task.combiner
     code, dtype, looped = site.code, task.target.dtype, looped_axes(task, site)
+    if task.fresh is FALSE and site.storage.memory(task.name) == "register" and _has_one_term(task):
+        with code.when(Scalars(site).value(task.validity(task.reduced))):
+            value = cast(dtype, _combine(task, task.target, task.value))
+            _map_registers(replace(task, value=value, combiner=None), site)
+        return
     neutral = identity(task.combiner, dtype)
     groups: dict[Load, list[Point]] = {}
     for point in points_of(task, site):
