@@ -12,7 +12,7 @@ from tilesched.schedules.structure import Matmul, extent, length
 GRANULE = 256
 """Parts are multiples of this, so that a step of any rule divides them."""
 SHORTEST_PART = 2 * GRANULE
-LARGE_TILE, MOST_WAVES = 128 * 256, 3
+LARGE_TILE, MOST_WAVES = 128 * 256, 4
 _COUNTS = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64)
 
 

@@ -9,6 +9,7 @@ import tilesched as ts
 from tests.emulator import Fault, run
 from tests.planting import altered, without
 from tests.support import TARGET, assert_matches, by_rule, inputs_for, widened
+from tilesched.ir.program import For
 from tilesched.ir.sync import Advance, Arrive, Drain, Fence, Sync, Turn, Wait
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.expand import expand
@@ -56,7 +57,7 @@ FAULTS = {
     "no wgmma drain": ("tma", without(Drain, queue="wgmma", pending=0), "in flight"),
     "early release": ("tma", looser("wgmma", 1), "may overwrite"),
     "no store drain": ("tma", without(Drain, queue="bulk"), "may overwrite"),
-    "no final cluster sync": ("tma", lambda unit: replace(unit, epilogue=()), "may leave"),
+    "no wait for the peers' last releases": ("tma", altered(For, {"kind": "unroll"}, lambda _: []), "may leave"),
     "no first cluster sync": ("tma", lambda unit: replace(unit, prologue=unit.prologue[:1]), "initialised"),
     "no init fence": ("tma", without(Fence, kind="init"), "initialised"),
     "no wgmma fence": ("tma", without(Fence, kind="wgmma"), "without a fence"),

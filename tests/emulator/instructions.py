@@ -32,7 +32,10 @@ def computing(operands, function):
     return lambda warp, mask: put(warp.values, function(*[get(warp.values) for get in sources]), mask)
 
 
-@instruction(r"(?:prefetch|griddepcontrol|fence|setmaxnreg|wgmma\.fence|bar\.warp)\..*|tcgen05\.fence::.*")
+@instruction(
+    r"(?:prefetch|cp\.async\.bulk\.prefetch|createpolicy|griddepcontrol|fence|setmaxnreg|wgmma\.fence|bar\.warp)\..*"
+    r"|tcgen05\.fence::.*"
+)
 def _no_effect(operands):
     return lambda warp, mask: None
 
@@ -45,11 +48,6 @@ def _widen(operands, kind):
 @instruction(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
 def _widen_pair(operands, kind):
     return computing(operands, lambda x: encode(decode(x, kind), "f16") | encode(decode(x >> 8, kind), "f16") << 16)
-
-
-@instruction(r"cvt\.rn\.(b?f16)\.f32")
-def _narrow(operands, kind):
-    return computing(operands, lambda x: encode(x, kind))
 
 
 @instruction(r"cvt\.rn(\.satfinite)?\.(\w+)x2\.f32")

@@ -46,11 +46,11 @@ def _issued(operands, warp, mask):
 
 @instruction(
     r"cp\.async\.bulk\.tensor\.(\d)d\.shared::cluster\.global\.mbarrier::complete_tx::bytes"
-    r"(\.multicast::cluster)?(\.cta_group::2)?"
+    r"(\.multicast::cluster)?(\.cta_group::2)?(\.L2::cache_hint)?"
 )
-def _load(operands, rank, multicast, paired):
+def _load(operands, rank, multicast, paired, hinted):
     """With `.cta_group::2`, each destination signals in the block of its pair that is odd or even as the barrier's."""
-    operands, rank = [reader(x) for x in operands], int(rank)
+    operands, rank = [reader(x) for x in (operands[:-1] if hinted else operands)], int(rank)
 
     def land(tensor, block, near, data, signalled, barrier):
         require(block.running and signalled.running, "a TMA load lands in a block that has left")

@@ -86,6 +86,8 @@ class Instruction:
     transferred: Callable[[Task, Storage], int] | None = None
     """The bytes that it reports to its barrier."""
     multicasts: bool = False
+    announce: Callable[[Task, Site], None] | None = None
+    """Brings what a copy will read into the L2 cache."""
     kind: Kind | None = None
     """For the tensor cores' instructions."""
     fenced: bool = False

@@ -30,6 +30,8 @@ class Task(Operation):
     """The axes beyond whose limits the task must write zeros, because tensor cores will sum over them."""
     multicast: tuple[Var, ...] = ()
     """The cluster loops along which blocks need the same copy, so that each fetches a part for all."""
+    once: bool = False
+    """It copies from a large tensor what nothing else in the launch will read."""
     bands: Bands | None = None
     when: Expr = TRUE
     """Otherwise it does nothing, but still counts in its queue."""

@@ -7,9 +7,11 @@ warp knows of all that conflict with it, so the verdict does not depend on how t
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import reduce
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.ir.evaluate import evaluate
@@ -76,7 +78,8 @@ class _Machine:
                 stuck = dict.fromkeys(f"{warp.role} cannot get past '{waiting[warp]}'" for warp in running)
                 raise fault(f"it would deadlock, since {', and '.join(stuck)}. More pipeline stages may help")
         for warp in self.warps:
-            if self.remote[warp.rank] & ~warp.known:
+            block = reduce(operator.or_, (other.known for other in self.warps if other.rank == warp.rank))
+            if self.remote[warp.rank] & ~block:  # it stays until its last warp leaves
                 raise fault("a block may leave while its peer, or a commit, still signals it")
         if any(self.in_tmem):
             raise fault("a block leaves without freeing its TMEM")
@@ -176,7 +179,7 @@ class _Warp:
         for rank in ranks[node.reach]:
             bit = machine.bit() if node.commits or rank != self.rank else 0
             machine.remote[rank] |= bit
-            self.known |= 0 if node.commits else bit
+            self.known |= bit if machine.unit.tmem_columns and not node.commits else 0  # the last meeting
             known = self.known | bit | (self.issued if node.commits else 0)
             arrivals = 1 if node.commits else self.weight * node.lanes
             self.mbarrier(rank, channel, node.side, generation).signal(known, arrivals)

@@ -19,6 +19,7 @@ from tilesched.ir.sync import Signal
 from tilesched.ir.task import IfAny, Task
 from tilesched.ir.thread import BLOCK, ELECTED, THREAD, Branch, Code, ThreadProgram, u32, variables_of
 from tilesched.lower.allocate import launch_registers
+from tilesched.lower.caching import first_copies
 from tilesched.lower.grid import MOST_TILES
 from tilesched.lower.unit import Unit, blaming
 from tilesched.runtime.plan import Scalar, TensorMap
@@ -54,6 +55,7 @@ def expand(unit: Unit) -> Lowered:
     _block_signals(unit, code, unit.prologue)
     if unit.target.supports("dependent launch"):
         # All before this overlaps the stream's previous kernel, and the next one may start on its own prologue.
+        _announce(unit, code, arguments, warp)
         code.ptx("griddepcontrol.wait")
         code.ptx("griddepcontrol.launch_dependents")
     code.statements += roles
@@ -77,6 +79,26 @@ def expand(unit: Unit) -> Lowered:
         tuple(code.statements),
     )
     return Lowered(unit, program, made, arguments.guards)
+
+
+def _announce(unit: Unit, code: Code, arguments: Arguments, warp: Expr) -> None:
+    site, first = Site(code, unit.target, unit.storage, arguments, 1, True, unit.cluster, 0, unit.paired), 0
+
+    def emit(body: Body) -> None:
+        for node in body:
+            if isinstance(node, Task) and (announce := instruction_of(node).announce):
+                announce(node, site)
+            elif isinstance(node, For):
+                with code.inside(replace(node, body=())):
+                    emit(node.body)
+            else:
+                code.add(node)
+
+    for role in unit.roles.values():
+        if copies := first_copies(unit, role.name):
+            with code.when(equal(warp, first)), code.when(ELECTED):
+                emit(copies)
+        first += role.warps
 
 
 def _block_signals(unit: Unit, code: Code, body: Body) -> None:

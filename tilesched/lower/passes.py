@@ -6,6 +6,7 @@ from tilesched.arch.target import Target
 from tilesched.ir.program import Program
 from tilesched.lower.allocate import allocate
 from tilesched.lower.alternation import alternate_roles
+from tilesched.lower.caching import mark_single_reads
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.delays import expand_delays
@@ -41,6 +42,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     fold_fills,
     unroll_loops,
     prune_tiles,
+    mark_single_reads,
     map_to_grid,
     stage_tmem,
     infer_layouts,

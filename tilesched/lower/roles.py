@@ -32,11 +32,11 @@ def share_of(unit: Unit, body: Body, role: str) -> Body:
 
 
 def _frame(unit: Unit) -> tuple[Body, Body]:
-    """No block may signal a peer that has not yet made its barriers, or has left."""
+    """No block may signal a peer that has not yet made its barriers, or free TMEM that its pair still uses."""
     scope: Scope = "cluster" if unit.paired or any(channel.clustered for channel in unit.channels) else "block"
     prologue: Body = (Fence("", "init"), Sync("", scope)) if any(x.full_arrivals for x in unit.channels) else ()
     if not unit.tmem_columns:
-        return prologue, (Sync("", scope),) * (scope == "cluster")
+        return prologue, ()
     before, after = Fence("", "before sync"), Fence("", "after sync")
     # A pair reserves together, so both of its blocks must have started.
     start = prologue if scope == "cluster" else prologue[:1]
@@ -47,9 +47,10 @@ def _frame(unit: Unit) -> tuple[Body, Body]:
 
 
 def _last_waits(body: Body, role: str) -> Body:
-    """A commit arrives some time after it is issued, and its barrier must still be there."""
+    """A commit, or another block's release, arrives some time after it is issued. Its barrier must still be there."""
     nodes = [node for node, _ in descend(body)]
-    late = {n.channel for n in nodes if isinstance(n, Handover) and n.arrival.commits and n.arrival.side == "empty"}
+    releases = [n.arrival for n in nodes if isinstance(n, Handover) and n.arrival.side == "empty"]
+    late = {arrival.channel for arrival in releases if arrival.commits or arrival.reach == "cluster"}
     waits = dict.fromkeys(n for n in nodes if isinstance(n, Wait) and (n.role, n.side) == (role, "empty"))
     return tuple(
         For(

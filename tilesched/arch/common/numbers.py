@@ -46,11 +46,10 @@ def narrow(code: Code, value: Expr, dtype: str) -> Expr:
         raise ScheduleError(f"Nothing can be rounded to {dtype}, which only inputs can have. Use a wider type.")
     if BITS[dtype] == 8 and not code.supports("fp8 conversion"):
         return _narrow_float8(code, value, dtype)
+    if BITS[dtype] == 16:  # where the single form reads an accumulator, ptxas serialises wgmma
+        return part(narrow_pair(code, value, const(0, "float32"), dtype), 0, 16)
     bits = code.register("bits", "uint16")
-    if BITS[dtype] == 8:
-        code.ptx(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", bits, const(0, "float32"), value)
-    else:
-        code.ptx(f"cvt.rn.{PTX_TYPES[dtype]}.f32", bits, value)
+    code.ptx(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", bits, const(0, "float32"), value)
     return bits
 
 

@@ -207,32 +207,51 @@ def _transferred(task: Task, storage: Storage) -> int:
     return len(boxes.corners) * boxes.height * storage.shared(task.name).pitch
 
 
-def _emit_load(task: Task, site: Site) -> None:
-    extents = list(site.cluster.values())
-    strides = {var: math.prod(extents[n + 1 :]) for n, var in enumerate(site.cluster)}
-    peers, part, ranks = 1, ZERO + 0, [0]
+def _own_boxes(task: Task, site: Site) -> tuple[_Boxes, list[tuple[Expr, dict[Var, Expr]]]]:
+    """The corners that this block fetches for all that need them, each with a condition."""
+    peers, part = 1, ZERO + 0
     for var in task.multicast:
         peers, part = peers * site.cluster[var], part * site.cluster[var] + var
-        ranks = [rank + i * strides[var] for rank in ranks for i in range(site.cluster[var])]
     boxes = _boxes(task, site.storage, peers)
+    if boxes.rows and peers > 1 and (size := task.sizes[task.axes.index(boxes.rows)]) % (peers * boxes.height) == 0:
+        row = boxes.rows.var
+        mine = [corner for corner in boxes.corners if corner[row].high < size // peers]
+        return boxes, [(TRUE, corner | {row: corner[row] + part * (size // peers)}) for corner in mine]
+    return boxes, [(equal(part, n % peers), corner) for n, corner in enumerate(boxes.corners)]
+
+
+def _emit_load(task: Task, site: Site) -> None:
+    extents, ranks = list(site.cluster.values()), [0]
+    strides = {var: math.prod(extents[n + 1 :]) for n, var in enumerate(site.cluster)}
+    for var in task.multicast:
+        ranks = [rank + i * strides[var] for rank in ranks for i in range(site.cluster[var])]
+    boxes, shares = _own_boxes(task, site)
     tensor_map = _tensor_map(task, site, boxes)
     opcode = f"cp.async.bulk.tensor.{len(boxes.far.indices)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     extra = [u32(site.full_barrier[task.name])]
-    if peers > 1:
+    if len(ranks) > 1:
         first_peer = weighted_sum((var, stride) for var, stride in strides.items() if var not in task.multicast)
         opcode += ".multicast::cluster"
         extra.append(cast("uint16", call("shl", const(sum(1 << rank for rank in ranks)), first_peer)))
     opcode += ".cta_group::2" * (task.name in site.led)
-    shares = [(equal(part, n % peers), corner) for n, corner in enumerate(boxes.corners)]
-    if boxes.rows and peers > 1 and (size := task.sizes[task.axes.index(boxes.rows)]) % (peers * boxes.height) == 0:
-        row = boxes.rows.var
-        mine = [corner for corner in boxes.corners if corner[row].high < size // peers]
-        shares = [(equal(0, 0), corner | {row: corner[row] + part * (size // peers)}) for corner in mine]
+    if task.once:
+        opcode += ".L2::cache_hint"
+        extra.append(policy := site.code.register("policy", "uint64"))
+        site.code.ptx("createpolicy.fractional.L2::evict_first.b64", policy)
     with site.one_thread():
         for condition, corner in shares:
             with site.code.when(condition):
                 address, coordinates = _operands(site, boxes, corner, site.written_at[task.name])
                 site.code.ptx(opcode, address, tensor_map, *coordinates, *extra)
+
+
+def _announce_load(task: Task, site: Site) -> None:
+    boxes, shares = _own_boxes(task, site)
+    tensor_map = _tensor_map(task, site, boxes)
+    for condition, corner in shares:
+        with site.code.when(condition):
+            coordinates = _operands(site, boxes, corner, ZERO)[1]
+            site.code.ptx(f"cp.async.bulk.prefetch.tensor.{len(coordinates)}d.L2.global", tensor_map, *coordinates)
 
 
 def _emit_store(task: Task, site: Site) -> None:
@@ -300,6 +319,7 @@ TMA_LOAD = Instruction(
     lambda op, program: _accepts(op, program, "global", "shared"),
     transferred=_transferred,
     multicasts=True,
+    announce=_announce_load,
 )
 TMA_STORE = Instruction(
     "tma store",
