@@ -15,7 +15,7 @@ from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.operands import oriented, stage_inputs
 from tilesched.schedules.results import BARRIER_ROOM, stage_result
-from tilesched.schedules.structure import Matmul, bits, counterpart, extent, tails_of
+from tilesched.schedules.structure import Matmul, bits, counterpart, extent, tails_of, tile_counts
 from tilesched.schedules.tiling import along_scales, depths, fitting_clusters, main_loop, tile_grid
 
 MOST_STAGES = 12
@@ -34,7 +34,9 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     element, scaled = bits(s, matmul.operands[0]), bool(matmul.scales)
 
     # The tile of a block has 128 rows, one for each lane of TMEM. A pair is two such blocks.
-    pair = s.choose("pair", [True, False] if extent(s, matmul.m) > LANES else [False])
+    # It halves each product's second operand, so partners that share theirs do without.
+    firsts, seconds = tile_counts(s, matmul)
+    pair = s.choose("pair", [True, False] if extent(s, matmul.m) > LANES and seconds == len(products) else [False])
     step = 32 if element == 8 and pair and not _is_k_major_float(s, matmul) else 16
     widest = (WIDEST_IN_REGISTERS if totals else 256 if scaled else COLUMNS) // len(products)
     widths = [c for c in WIDTHS if c % step == 0 and c - step < max(n, 1) and c <= widest]
@@ -43,7 +45,7 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     if scaled:  # a step takes whole words of scales
         options = [max(depth, 4 * 32) for depth in options]
     long = element == 4 and s.target.supports("tcgen05 k96") and extent(s, matmul.k) >= LONG_STEP
-    row_bytes = (LANES * (1 + len(fused)) + columns * len(products) // (1 + pair)) * element // 8
+    row_bytes = (LANES * (firsts + len(fused)) + columns * seconds // (1 + pair)) * element // 8
     options += [LONG_STEP] * (long and columns <= 256)
     depth = s.choose("depth", [d for d in options if 2.25 * d * row_bytes <= s.target.shared_bytes] or options[-1:])
     shapes = [(2, 1), (2, 2)] if pair else [(1, 1), (2, 1), (1, 2), (2, 2)]

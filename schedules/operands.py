@@ -12,7 +12,8 @@ from tilesched.schedules.exposure import computed_operands
 from tilesched.schedules.structure import Matmul, bits, extent
 
 WIDEST_TILE = 256
-MOST_HELD_BYTES = 16 * 1024
+MOST_HELD_BYTES, MOST_STREAMED_BYTES = 16 * 1024, 64 * 1024
+_SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
 
 
@@ -56,8 +57,8 @@ def stage_inputs(s: Schedule, matmul: Matmul, tile: Loop, copier: str) -> tuple[
         for source in reader.operation(s.program).sources:
             if s.program.by_name[source].memory != "global":
                 continue
-            for copies, loop in ((streamed, step), (held, tile)):
-                if copy := _copied(s, source, reader, loop, copier, None if loop is step else MOST_HELD_BYTES):
+            for copies, loop, most in ((streamed, step, MOST_STREAMED_BYTES), (held, tile, MOST_HELD_BYTES)):
+                if copy := _copied(s, source, reader, loop, copier, min(most, _room(s, tile)), loop is step):
                     copies.append(copy)
                     break
     if held:
@@ -65,7 +66,13 @@ def stage_inputs(s: Schedule, matmul: Matmul, tile: Loop, copier: str) -> tuple[
     return streamed, held
 
 
-def _copied(s: Schedule, source: str, reader: Stage, loop: Loop, copier: str, most: int | None) -> Stage | None:
+def _room(s: Schedule, tile: Loop) -> int:
+    """What one more copy may take, if all are to have two stages."""
+    copies = [x for x in s.program.operations if s.program.by_name[x].memory == "shared" and tile in s.loops(x)]
+    return (s.target.shared_bytes - _SPARE_BYTES) // 2 - s.shared_bytes(copies)
+
+
+def _copied(s: Schedule, source: str, reader: Stage, loop: Loop, copier: str, most: int, streams: bool) -> Stage | None:
     trial = s.copy()
     try:
         trial.tensorize(copy := trial.cache_read(source, "shared", reader, at=loop), copier)
@@ -74,8 +81,8 @@ def _copied(s: Schedule, source: str, reader: Stage, loop: Loop, copier: str, mo
     op, size = copy.operation(trial.program), trial.shared_bytes(copy)
     last, element = op.axes[-1], BITS[op.value.dtype]
     aligned = all(divides(_ALIGNED_BITS, amount * element) for amount in (last.start, last.size))
-    moves = most is not None or any(loop.find(s.program).var in axis.start.variables for axis in op.axes)
-    if not (aligned and moves and all(as_int(axis.size) for axis in op.axes) and size <= (most or 4 * MOST_HELD_BYTES)):
+    moves = not streams or any(loop.find(s.program).var in axis.start.variables for axis in op.axes)
+    if not (aligned and moves and all(as_int(axis.size) for axis in op.axes) and size <= most):
         return None
     s.restore(trial)
     return copy

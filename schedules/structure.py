@@ -7,6 +7,8 @@ from tilesched.arch.feeding import feed
 from tilesched.arch.instruction import Instruction
 from tilesched.ir.contraction import scaled_contraction
 from tilesched.ir.dtypes import BITS
+from tilesched.ir.expr import Expr, Var, counter
+from tilesched.ir.rewrite import substitute
 from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.exposure import in_runs
@@ -109,6 +111,20 @@ def counterpart(s: Schedule, matmul: Matmul, axis: Axis, stage: Stage) -> Axis:
     name = matmul.result.name
     dimension = axes_along(s, matmul.tail.name, name).index(axis)
     return (s.axes(stage) if stage.operation(s.program).combiner else axes_along(s, stage.name, name))[dimension]
+
+
+def operand_tile(s: Schedule, matmul: Matmul, side: int) -> Expr:
+    """The same for two products that read the same tile of an operand, whatever their axes are called."""
+    op = matmul.product.operation(s.program)
+    product = scaled_contraction(replace(op, swapped=matmul.swapped))
+    assert product
+    numbered: dict[Var, Expr] = {axis.var: counter(str(n), "axis", 2**31) for n, axis in enumerate(op.axes)}
+    return substitute((product.a, product.b)[side], numbered)
+
+
+def tile_counts(s: Schedule, matmul: Matmul) -> list[int]:
+    """How many different tiles of first operands, and of second ones, a product and its partners read in a step."""
+    return [len({operand_tile(s, member, side) for member in matmul.members}) for side in (0, 1)]
 
 
 def extent(s: Schedule, axis: Axis) -> int:

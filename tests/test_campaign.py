@@ -11,7 +11,7 @@ import pytest
 
 import tilesched as ts
 from tests.stand_ins import StandIn, doubling, narrow_rule, rule
-from tilesched.autotune import campaign, job, prediction
+from tilesched.autotune import campaign, job, prediction, search
 from tilesched.autotune.log import read_log
 from tilesched.autotune.trials import Outcome, StationLost
 from tilesched.autotune.tuner import tune_all
@@ -230,7 +230,8 @@ def predicted(log, lines):
     return StandIn.seconds(SimpleNamespace(trace=row.best)), row
 
 
-def test_a_log_of_other_workloads_improves_predictions(tmp_path, history):
+def test_a_log_of_other_workloads_improves_predictions(tmp_path, history, monkeypatch):
+    monkeypatch.setattr(prediction, "FIRST_EFFORT", search.FIRST_EFFORT)  # a brief search decides by chance
     (before, _), (after, row) = (predicted(tmp_path / "log", lines) for lines in ([], history))
     assert after < 1.3e-4 < before and "trials in the log" in row.basis
 

@@ -13,11 +13,13 @@ from tests.support import (
     f32,
     inputs_for,
     instructions,
+    lowered_to,
     multiplied,
     tensor_cores,
     widened,
+    wishing,
 )
-from tilesched.schedules import gemm
+from tilesched.schedules import gated_gemm, gemm
 from tilesched.schedules.gemm import LAYOUTS
 
 
@@ -124,12 +126,63 @@ def test_cluster_of_four_over_eight_rows_at_full_size():
 
 
 @pytest.mark.parametrize(("layout", "n", "k"), [("nt", 16, 21), ("nn", 21, 16)])
-def test_rows_that_tma_cannot_address(layout, n, k, execute):
-    s = by_rule(operator := gemm(20, n, k, "float16", layout))
-    with pytest.warns(ts.TileschedWarning, match="off the tensor cores.*42 bytes"):
-        ts.build(s)
-    inputs = inputs_for(operator)
-    assert_matches(execute(s, *inputs), multiplied(*widened(inputs), layout))
+@pytest.mark.filterwarnings("error::tilesched.TileschedWarning")
+def test_rows_that_tma_cannot_address_are_repacked(layout, n, k, execute):
+    ts.build(s := by_rule(gemm(20, n, k, "float16", layout)))
+    check(execute, s, lambda a, b: multiplied(a, b, layout))
+
+
+def test_a_product_that_stays_off_the_tensor_cores_says_why():
+    with pytest.warns(ts.TileschedWarning, match="off the tensor cores.*float32"):
+        ts.build(by_rule(gemm(20, 16, 24, "float32")))
+
+
+def test_partners_share_one_repacked_operand(execute):
+    s = by_rule(gated_gemm(20, 24, 21, "float16", "relu"))
+    assert [len(s.program.readers(name)) for name in ("A", "A_packed")] == [1, 1]
+    check(execute, s, lambda a, gate, up: np.maximum(linear(a, gate), 0) * linear(a, up))
+
+
+def test_swapped_partners_that_share_their_second_operand(execute):
+    s = by_rule(gated_gemm(5, 136, 32, "float16", "relu"), chooser=wishing(swapped=(True, False)), target="sm_100a")
+    check(execute, s, lambda a, gate, up: np.maximum(linear(a, gate), 0) * linear(a, up))
+
+
+def test_a_repacked_operand_can_have_symbolic_rows(execute):
+    s = by_rule(gemm(24, 16, "k", "int8", "nn"), target=TARGET)
+    a, b = inputs_for(s.operator, k=48)
+    assert "wgmma i8" in instructions(s)
+    assert_matches(execute(s, a, b), a.astype("int32") @ b)
+
+
+def test_block_scales_in_a_split_sum_whose_last_part_is_short(execute):
+    s = by_rule(gemm(16, 24, 1111, "e4m3", scales="1x128"), chooser=wishing(parts=2), target=TARGET)
+    a, b, *scales = widened(inputs := inputs_for(s.operator))
+    sa, sb = (x.repeat(128, 1)[:, :1111] for x in scales)
+    assert_matches(execute(s, *inputs), linear(a * sa, b * sb))
+
+
+def test_a_part_of_a_sum_can_be_cut_again(execute):
+    X, r = te.placeholder((3, 37), "float32", "X"), axis(37)
+    s = ts.Schedule(ts.Operator([X], [te.compute((3,), lambda i: te.sum(X[i, r], axis=r), "Y")]), TARGET)
+    s.rfactor(s.axes(s.rfactor(s.axes("Y")[-1], 16))[-1], 4)
+    (x,) = inputs_for(s.operator)
+    assert_matches((ts.interpret(s, x), execute(s, x)), (x.sum(1),) * 2)
+
+
+def test_the_parts_of_a_split_sum_of_8_bit_floats_are_added_in_float32():
+    s = by_rule(gemm(16, 24, 2048, "e4m3"), chooser=wishing(parts=2), target=TARGET)
+    (product,) = (op for op in s.program.operations.values() if op.instruction == "wgmma f8")
+    assert product.reduced[0].size.high <= 128
+
+
+def test_the_inputs_of_a_fused_operand_leave_room_for_two_stages():
+    X, Y = (te.placeholder((512, 1024), "float32") for _ in range(2))
+    A, k = te.placeholder((256, 1024), "float16"), axis(1024)
+    B = te.compute(X.shape, lambda j, r: (X[j, r] - Y[j, r]).astype("float16"))
+    C = te.compute((256, 512), lambda i, j: te.sum(f32(A[i, k]) * f32(B[j, k]), axis=k))
+    s = by_rule(ts.Operator([A, X, Y], [C]), target=TARGET)
+    assert s.trace.choices["swapped and fused"] == (True, True) and "wgmma" in lowered_to(s)
 
 
 def declared(term, tail=lambda x: x, names="ABPC"):

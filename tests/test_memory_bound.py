@@ -10,9 +10,9 @@ import tilesched as ts
 from tests.graphs import GRAPHS, softmax_of, tensor
 from tests.support import TARGET, assert_matches, axis, build_quietly, by_rule, f32, inputs_for, widened, wishing
 from tilesched.ir.dtypes import numpy_type
+from tilesched.schedules.exposure import inline_elementwise
 from tilesched.schedules.memory_bound import schedule_memory_bound
 from tilesched.schedules.rowwise import gated_activation, rms_norm, softmax
-from tilesched.schedules.structure import inline_elementwise
 
 
 def rule(s):

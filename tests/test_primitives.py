@@ -42,6 +42,10 @@ def product_with_own_loops():
     return SimpleNamespace(s=s, io=io, ko=ko, jo=jo)
 
 
+def whole():
+    return SimpleNamespace(s=ts.Schedule(gemm(64, 64, 64), TARGET))
+
+
 bound = after(lambda x: x.s.bind([x.io, x.jo]))
 
 REFUSALS = [
@@ -84,6 +88,8 @@ REFUSALS = [
     ("swizzle", "register memory", tiled, lambda x: ([x.a, "P"], 64)),
     ("pipeline", "262,144 bytes.*232,448.*Use 7 stages", tiled, lambda x: ([x.a, x.b], 8)),
     ("pipeline", "at least 1", tiled, lambda x: (x.a, 0)),
+    ("pipeline", "an accumulator has 1 or 2 stages, not 3", tiled, lambda x: ("P", 3)),
+    ("pipeline", "register memory", after(lambda x: x.s.cache_write("C", "register")), lambda x: ("C_register", 2)),
     ("pipeline", "global memory", tiled, lambda x: ("A", 2)),
     ("tensorize", "no instruction 'tcgen05'", tiled, lambda x: ("P", "tcgen05")),
     ("tensorize", "only copies", tiled, lambda x: ([x.a, "P"], "tma")),
@@ -91,6 +97,17 @@ REFUSALS = [
     ("tensorize", "float32 by float32", after(dtype="float32"), lambda x: ("P", "wgmma")),
     ("tensorize", "K must be a constant multiple of 16", after(lambda x: x.s.split(x.k, 8)), lambda x: ("P", "wgmma")),
     ("tensorize", "take 200 bytes", after(k=100), lambda x: (x.a, "tma")),
+    ("tensorize", "no operands to swap", tiled, lambda x: (x.a, "tma", True)),
+    ("tensorize", "M must be", after(lambda x: x.s.split(x.s.axes("P")[1], 8)), lambda x: ("P", "wgmma", True)),
+    ("rfactor", "expected a reduced axis", tiled, lambda x: (x.ko, 16)),
+    ("rfactor", "does not reduce over i", whole, lambda x: (x.s.axes("P")[0], 16)),
+    ("rfactor", "already in a loop", tiled, lambda x: (x.k, 16)),
+    ("rfactor", "at least 1, not 0", whole, lambda x: (x.s.axes("P")[2], 0)),
+    ("rfactor", "varies from one element", unscheduled("segment_sums"), lambda x: (x.s.axes("compute")[2], 8)),
+    ("repack", "only a whole tensor", tiled, lambda x: (x.a,)),
+    ("repack", "in no loop yet", tiled, lambda x: ("A",)),
+    ("repack", "readers must read A", whole, lambda x: ("A", "C")),
+    ("repack", "each of the 2 dimensions", whole, lambda x: ("A", None, (1, 1))),
     ("specialize", "needs a name", tiled, lambda x: ("P", "")),
     ("specialize", "at most 32 warps", tiled, lambda x: ("P", "math", 33)),
     ("specialize", "multiple of 8", tiled, lambda x: ("P", "math", 4, 100)),
@@ -145,6 +162,7 @@ def test_a_trace_that_does_not_fit_changes_nothing():
         ("must be outermost", lambda x: x.s.bind(x.jo)),
         ("in the registers of the role", lambda x: [x.s.specialize(name, name) for name in "PC"]),
         ("multiple of 64 rows", lambda x: [x.s.tensorize("P", "wgmma"), x.s.specialize("P", "math", 12)]),
+        ("need persist", lambda x: [x.s.bind([x.io, x.jo]), x.s.tensorize("P", "wgmma"), x.s.pipeline("P", 2)]),
         ("registers in each thread", lambda x: x.s.specialize("P", "math", 1)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -10,7 +10,7 @@ import pytest
 from tvm import te, topi
 
 import tilesched as ts
-from tests.support import RULE_TARGET
+from tests.support import RULE_TARGET, instructions
 from tilesched.runtime import dlpack, driver, repeat
 from tilesched.runtime.arrays import View
 from tilesched.runtime.binding import check_memory
@@ -76,8 +76,9 @@ def test_both_e4m3_names_mean_one_format_but_an_array_of_the_other_is_refused(na
     operator = gemm(2, 2, 2, name)
     assert operator.signature.inputs[0].dtype == "float8_e4m3fn"
     other = np.ones((2, 2), ml_dtypes.float8_e4m3)
-    with pytest.warns(ts.TileschedWarning, match="off the tensor cores"):
-        built = by_rule(operator)
+    default_rule(schedule := ts.Schedule(operator, "sm_90a"))
+    assert "wgmma f8" in instructions(schedule)
+    built = ts.build(schedule)
     for call in (built, lambda *inputs: ts.interpret(operator, *inputs)):
         with pytest.raises(ts.ArgumentError, match="another format"):
             call(other, other)

@@ -15,8 +15,8 @@ def rfactor(program: Program, handle: Axis, factor: int) -> tuple[Program, Stage
     op, result = handle.stage.operation(program), handle.stage.buffer(program)
     if handle.position >= len(op.axes) or not (axis := op.axes[handle.position]).reduced:
         raise Refusal(f"{op.name} does not reduce over {handle.name}.")
-    if program.paths[op.name] or result.memory != "global":
-        raise Refusal(f"{op.name} is already in a loop or on chip. Call rfactor before splitting or placing it.")
+    if program.paths[op.name] or result.memory not in ("global", "register"):
+        raise Refusal(f"{op.name} is already in a loop, shared memory or TMEM. Call rfactor before placing it.")
     if loads(axis.size) or any(var.kind == "axis" for var in axis.size.variables):
         raise Refusal(f"the extent of {handle.name} varies from one element of {op.name} to the next.")
     if any(axis.var in e.variables for other in op.axes for e in (other.start, other.size)):
@@ -25,13 +25,14 @@ def rfactor(program: Program, handle: Axis, factor: int) -> tuple[Program, Stage
     name = unique(f"{handle.name}_part", [other.var.name for other in op.axes])
     run = whole_axis(name, ZERO, ceildiv(axis.size, check_count("the factor", factor)))
     within = whole_axis(handle.name, ZERO, const(factor), reduced=True)
-    if not divides(factor, axis.size):
-        within = replace(within, limits=(*within.limits, axis.size - run.var * factor))
+    ends = [edge - axis.start for edge in axis.edges]  # the last part of an earlier rfactor stops short
+    short = ends if divides(factor, axis.size) else [*ends, axis.size]
+    within = replace(within, limits=(*within.limits, *(end - run.var * factor for end in short)))
     value = substitute(op.value, {axis.var: axis.start + run.var * factor + within.var})
     buffer = Buffer(unique(f"{op.name}_parts", program.by_name), (run.size, *result.shape), result.dtype)
     parts = Operation(buffer.name, (run, *(within if x is axis else x for x in op.axes)), value, op.combiner)
 
     part = Load(buffer.name, tuple(x.var for x in parts.spatial), buffer.dtype)
-    axes = (*op.spatial, replace(run, reduced=True))
+    axes = (*op.spatial, replace(run, limits=(*run.limits, *(ceildiv(end, factor) for end in ends)), reduced=True))
     combined = replace(op, axes=axes, value=cast(arithmetic_type(part.dtype), part))
     return program.with_buffer(buffer).replaced(op, parts, combined), Stage(buffer.name)

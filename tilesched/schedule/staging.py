@@ -6,7 +6,7 @@ from tilesched.arch.target import Target
 from tilesched.frontend.stages import whole_axis
 from tilesched.ir.contraction import contraction, kind_of
 from tilesched.ir.dtypes import is_packed, size_of
-from tilesched.ir.expr import ZERO, Load, ceildiv, counter
+from tilesched.ir.expr import ZERO, Load, at_most, ceildiv, counter
 from tilesched.ir.program import Body, Buffer, For, Memory, Operation, Program, assign, common_path, operations
 from tilesched.ir.regions import written_exactly
 from tilesched.ir.rewrite import loads, rewrite_loads
@@ -90,29 +90,46 @@ def repack(
     dimensions = tuple(range(len(source.shape)))
     if source.memory != "global" or not source.shape or is_packed(source.dtype):
         raise Refusal(f"only a whole tensor of whole bytes can be repacked, and {source} is none.")
-    if not isinstance(order := dimensions if order is None else order, tuple) or sorted(order, key=repr) != [
-        *dimensions
-    ]:
+    order = dimensions if order is None else order
+    if not isinstance(order, tuple) or sorted(map(repr, order)) != sorted(map(repr, dimensions)):
         raise Refusal(f"the order must name each of the {len(dimensions)} dimensions of {source.name} once, from 0.")
     if not ops or any(source.name not in (x.buffer for x in loads(op.value)) or program.paths[op.name] for op in ops):
         raise Refusal(f"the readers must read {source.name}, and be in no loop yet.")
 
-    names = _axis_names(source, ops[0])
-    axes = [whole_axis(name, ZERO, extent) for name, extent in zip(names, source.shape, strict=True)]
     *outer, last = (source.shape[d] for d in order)
     step = _ROW_ALIGNMENT // size_of(source.dtype)
     name = unique(f"{source.name}_packed", program.by_name)
     buffer = Buffer(name, (*outer, ceildiv(last, step) * step), source.dtype)
-    value = Load(source.name, tuple(axis.var for axis in axes), source.dtype)
+    first = next(node for node in program.body if node in ops)
+    earlier = (op for op in program.body[: program.body.index(first)] if isinstance(op, Operation))
+    if known := next((op for op in earlier if _is_copy(program, op, source, order, buffer)), None):
+        buffer = program.by_name[known.name]
+    else:
+        copy = _copy_in_order(source, _axis_names(source, ops[0]), order, buffer)
+        program = program.with_buffer(buffer).replaced(first, copy, first)
 
     def redirect(x: Load) -> Load | None:
-        return Load(name, tuple(x.indices[d] for d in order), x.dtype) if x.buffer == source.name else None
+        return Load(buffer.name, tuple(x.indices[d] for d in order), x.dtype) if x.buffer == source.name else None
 
-    first = next(node for node in program.body if node in ops)
-    program = program.with_buffer(buffer).replaced(first, Operation(name, tuple(axes[d] for d in order), value), first)
     for op in ops:
         program = program.replaced(op, replace(op, value=rewrite_loads(op.value, redirect)))
-    return program, Stage(name)
+    return program, Stage(buffer.name)
+
+
+def _copy_in_order(source: Buffer, names: list[str], order: tuple[int, ...], buffer: Buffer) -> Operation:
+    axes = [whole_axis(name, ZERO, extent) for name, extent in zip(names, source.shape, strict=True)]
+    *outer, last = (axes[d] for d in order)
+    if not at_most(last.size, buffer.shape[-1]):  # it is, but that cannot be told of a symbolic row
+        last = replace(last, limits=(*last.limits, buffer.shape[-1]))
+    return Operation(buffer.name, (*outer, last), Load(source.name, tuple(axis.var for axis in axes), source.dtype))
+
+
+def _is_copy(program: Program, op: Operation, source: Buffer, order: tuple[int, ...], like: Buffer) -> bool:
+    """Whether `op` has all of `source` in `order` already, in a buffer such as `like`."""
+    if op.combiner or not isinstance(op.value, Load) or op.value.buffer != source.name:
+        return False
+    wanted = [(op.value.indices[d], source.shape[d]) for d in order]
+    return program.by_name[op.name] == replace(like, name=op.name) and [(x.var, x.size) for x in op.axes] == wanted
 
 
 def cache_write(program: Program, target: Target, stage: Stage, memory: str) -> tuple[Program, Stage]:
