@@ -12,7 +12,7 @@ from tilesched.ir.task import Task
 from tilesched.lower.unit import Unit, tasks_in
 
 EARLY_BYTES = 64 * 1024
-"""For each block. More would hold up its real copies wherever the kernel before has already ended."""
+"""For each block. More would hold up its real copies, unless those have to come from device memory anyway."""
 _LARGE_SHARE = 4  # a tensor that fills one part in so many of the cache pushes out much else
 
 
@@ -46,7 +46,8 @@ def first_copies(unit: Unit, role: str) -> Body:
         computed = node.value if isinstance(node, Let) else node.stop if isinstance(node, For) else ZERO
         if isinstance(node, If) or loads(computed):
             return ()
-    steps = max(EARLY_BYTES // sum(unit.storage.shared(task.name).bytes for task in tasks), 1)
+    room = EARLY_BYTES * (1 + any(task.once for task in tasks))
+    steps = max(room // sum(unit.storage.shared(task.name).bytes for task in tasks), 1)
 
     def start(node: Statement) -> list[Statement]:
         if not isinstance(node, For):

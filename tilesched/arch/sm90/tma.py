@@ -220,6 +220,14 @@ def _own_boxes(task: Task, site: Site) -> tuple[_Boxes, list[tuple[Expr, dict[Va
     return boxes, [(equal(part, n % peers), corner) for n, corner in enumerate(boxes.corners)]
 
 
+def _cache_hint(task: Task, site: Site) -> tuple[str, list[Expr]]:
+    """The end of an opcode, and the operand that goes with it."""
+    if not task.once:
+        return "", []
+    site.code.ptx("createpolicy.fractional.L2::evict_first.b64", policy := site.code.register("policy", "uint64"))
+    return ".L2::cache_hint", [policy]
+
+
 def _emit_load(task: Task, site: Site) -> None:
     extents, ranks = list(site.cluster.values()), [0]
     strides = {var: math.prod(extents[n + 1 :]) for n, var in enumerate(site.cluster)}
@@ -234,24 +242,22 @@ def _emit_load(task: Task, site: Site) -> None:
         opcode += ".multicast::cluster"
         extra.append(cast("uint16", call("shl", const(sum(1 << rank for rank in ranks)), first_peer)))
     opcode += ".cta_group::2" * (task.name in site.led)
-    if task.once:
-        opcode += ".L2::cache_hint"
-        extra.append(policy := site.code.register("policy", "uint64"))
-        site.code.ptx("createpolicy.fractional.L2::evict_first.b64", policy)
+    hint, policy = _cache_hint(task, site)
     with site.one_thread():
         for condition, corner in shares:
             with site.code.when(condition):
                 address, coordinates = _operands(site, boxes, corner, site.written_at[task.name])
-                site.code.ptx(opcode, address, tensor_map, *coordinates, *extra)
+                site.code.ptx(opcode + hint, address, tensor_map, *coordinates, *extra, *policy)
 
 
 def _announce_load(task: Task, site: Site) -> None:
     boxes, shares = _own_boxes(task, site)
-    tensor_map = _tensor_map(task, site, boxes)
+    tensor_map, (hint, policy) = _tensor_map(task, site, boxes), _cache_hint(task, site)
     for condition, corner in shares:
         with site.code.when(condition):
             coordinates = _operands(site, boxes, corner, ZERO)[1]
-            site.code.ptx(f"cp.async.bulk.prefetch.tensor.{len(coordinates)}d.L2.global", tensor_map, *coordinates)
+            opcode = f"cp.async.bulk.prefetch.tensor.{len(coordinates)}d.L2.global{hint}"
+            site.code.ptx(opcode, tensor_map, *coordinates, *policy)
 
 
 def _emit_store(task: Task, site: Site) -> None:
