@@ -15,14 +15,16 @@ from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Call
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import loads
+from tilesched.ir.runs import group_cuts, grouped_axis
 from tilesched.ir.signature import Signature, Values, check_dtype, check_shape
 from tilesched.ir.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.text import listing
-from tilesched.schedules.groups import random_groups
 
 Sizes = Mapping[str, Any]
 """For each symbolic extent, a typical value or a list of them. It may give scalars too."""
 
+_EVENNESS = 2.0
+"""The concentration of the groups' random shares. With 8 groups, the largest has about twice the mean."""
 _POOL = 1_000_003  # a prime, so that no two rows of a large tensor start at the same place in the pool
 
 
@@ -81,6 +83,29 @@ def random_inputs(
         array = np.resize(pool.astype(numpy_type(tensor.dtype)), shape)
         arrays.append(np.sort(array) if is_integer(tensor.dtype) and size_of(tensor.dtype) >= 4 and shape else array)
     return arrays
+
+
+def random_groups(program: Program, name: str, values: Values, rng: np.random.Generator) -> NDArray[np.int64] | None:
+    """Uneven groups that take up all the rows, if the input `name` divides those of a grouped product.
+
+    It holds sizes if they are summed on the way to the bounds of the runs, and otherwise offsets.
+    """
+    shape = program.by_name[name].shape_at(values)
+    for op in program.operations.values() if len(shape) == 1 and shape[0] else ():
+        bounds = loads(*(cut.row for cut in group_cuts(op, program)))
+        ways = {way for x in bounds for way in _ways(program, x.buffer, name)}
+        if ways and (axis := grouped_axis(op, program)):
+            rows, summed = int(evaluate(axis.size, values)), True in ways
+            sizes = rng.multinomial(rows, rng.dirichlet([_EVENNESS] * max(shape[0] - (not summed), 1)))
+            return sizes if summed else np.cumsum([0, *sizes])[-shape[0] :]
+    return None
+
+
+def _ways(program: Program, stage: str, source: str) -> set[bool]:
+    """For each way from `source` to `stage`, whether it leads through a sum."""
+    if (op := program.operations.get(stage)) is None:
+        return {False} if stage == source else set()
+    return {way or op.combiner == "add" for name in op.sources for way in _ways(program, name, source)}
 
 
 def _positions(rng: np.random.Generator, count: int, dtype: str) -> NDArray[Any]:

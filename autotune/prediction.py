@@ -75,17 +75,18 @@ def _adapted(space: Space, records: Sequence[Trial]) -> Iterator[Candidate]:
 
 
 def _first_to_build(ranking: Ranked) -> tuple[Candidate, float]:
-    """Without spilling, if any does."""
+    """Without a spill or a warning from ptxas, if any does."""
     spilling, refusal, spills = None, None, Counter[Choices]()
     for candidate, seconds in ranking:
         if spills[family := candidate.choices[:LEADING_CHOICES]] > 1:  # it leaves too few registers
             continue
         try:
-            launches = make_plan(candidate.schedule, fallback=False).variants[0].launches
+            variant = make_plan(candidate.schedule, fallback=False).variants[0]
         except ScheduleError as error:
             refusal = refusal or error
             continue
-        if not any(launch.spilled_bytes for launch in launches):
+        serialised = any(warning.startswith("ptxas") for warning in variant.warnings)
+        if not serialised and not any(launch.spilled_bytes for launch in variant.launches):
             return candidate, seconds
         spilling = spilling or (candidate, seconds)
         spills[family] += 1

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from tilesched.arch.target import Target
-from tilesched.autotune.apply import dispatching, distinct, from_records
+from tilesched.autotune.apply import built, dispatching, distinct, from_records
 from tilesched.autotune.files import PathLike
 from tilesched.autotune.inputs import Sizes, size_points
 from tilesched.autotune.job import Budget, Job
 from tilesched.autotune.log import Record, ranked
-from tilesched.autotune.lookup import whole
+from tilesched.autotune.lookup import best_first, whole
 from tilesched.autotune.operators import load_object
+from tilesched.autotune.prediction import transfer_or_predict
 from tilesched.autotune.run import Run, budget_of, open_entries
 from tilesched.autotune.space import Rule
 from tilesched.autotune.stations import Devices, open_stations
 from tilesched.autotune.trials import Station
 from tilesched.autotune.workloads import Workload, read_workloads
-from tilesched.errors import ArgumentError, TileschedError, TuningError
+from tilesched.errors import ArgumentError, TileschedError
 from tilesched.frontend.operator import Operator
 from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.schedule import Schedule
@@ -94,8 +95,11 @@ def tune(
     kernels, winners = [], []
     for point in distinct(operator, points):
         job = jobs[points.index(dict(point))]
-        if (found := from_records(operator, run.target, run.records_of(job), run.device)) is None:
-            raise TuningError(f"None of the schedules tuned for {job.problem.operator!r} applies to {operator!r}.")
+        records = run.records_of(job)
+        if (found := from_records(operator, run.target, records, run.device)) is None:
+            # They rely on an extent being constant, so the rule makes their choices anew for any size.
+            kernel = built(*transfer_or_predict(operator, run.target, rule, point, records, run.history))
+            found = kernel, next(iter(best_first(records, run.device)))
         kernels.append((point, found[0]))
         winners.append(found[1])
     return Result(dispatching(kernels), winners[0], run.added, run.basis)

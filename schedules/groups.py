@@ -5,15 +5,10 @@ A rule tiles one like any other product. `segment_groups` then moves the tiles s
 
 import math
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Expr, as_int, maximum
 from tilesched.ir.program import For, Operation, Program
 from tilesched.ir.rewrite import loads
-from tilesched.ir.runs import Cut, grouped_axis, lookups
-from tilesched.ir.signature import Values
+from tilesched.ir.runs import group_cuts, grouped_axis
 from tilesched.schedule.grid import most_trips
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
@@ -21,8 +16,6 @@ from tilesched.schedule.schedule import Schedule
 _MOST_RUNS_IN_A_BLOCK = 130
 """Listing the runs is quadratic in their number. With more, a launch for each step is faster than one for all."""
 _FEW_RUNS = 16
-_EVENNESS = 2.0
-"""The concentration of the groups' random shares. With 8 groups, the largest has about twice the mean."""
 
 
 def segment_groups(s: Schedule, product: Stage) -> None:
@@ -53,14 +46,9 @@ def _longest_sum(op: Operation) -> int:
     return math.prod(axis.size.high for axis in op.reduced)
 
 
-def _cuts(op: Operation, program: Program) -> list[Cut]:
-    axis = grouped_axis(op, program)
-    return list(dict.fromkeys(c for cuts in lookups(program, op, axis.var).values() for c in cuts)) if axis else []
-
-
 def spare_tiles(s: Schedule, product: Stage) -> int:
     """How many more tiles its rows typically take than an ordinary product's: a group's last one is half empty."""
-    cuts = _cuts(product.operation(s.program), s.program)
+    cuts = group_cuts(product.operation(s.program), s.program)
     return max(((as_int(cut.axis.size) or _FEW_RUNS) // 2 for cut in cuts if cut.axis), default=0)
 
 
@@ -70,25 +58,3 @@ def typical_trips(program: Program, loop: For) -> Expr:
         return loop.stop
     cuts = program.operations[loads(loop.stop)[0].buffer].reduced[0].size - 1
     return maximum(most_trips(loop) - cuts // 2, cuts)
-
-
-def random_groups(program: Program, name: str, values: Values, rng: np.random.Generator) -> NDArray[np.int64] | None:
-    """Uneven groups that take up all the rows, if the input `name` divides those of a grouped product.
-
-    It holds sizes if they are summed on the way to the bounds of the runs, and otherwise offsets.
-    """
-    shape = program.by_name[name].shape_at(values)
-    for op in program.operations.values() if len(shape) == 1 and shape[0] else ():
-        ways = {way for cut in _cuts(op, program) for x in loads(cut.row) for way in _ways(program, x.buffer, name)}
-        if ways and (axis := grouped_axis(op, program)):
-            rows, summed = int(evaluate(axis.size, values)), True in ways
-            sizes = rng.multinomial(rows, rng.dirichlet([_EVENNESS] * max(shape[0] - (not summed), 1)))
-            return sizes if summed else np.cumsum([0, *sizes])[-shape[0] :]
-    return None
-
-
-def _ways(program: Program, stage: str, source: str) -> set[bool]:
-    """For each way from `source` to `stage`, whether it leads through a sum."""
-    if (op := program.operations.get(stage)) is None:
-        return {False} if stage == source else set()
-    return {way or op.combiner == "add" for name in op.sources for way in _ways(program, name, source)}

@@ -13,12 +13,13 @@ from tilesched.arch.sm90.wgmma import M
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.operands import oriented, stage_inputs
 from tilesched.schedules.results import BARRIER_ROOM, stage_result
-from tilesched.schedules.structure import Matmul, bits, extent, tails_of
+from tilesched.schedules.structure import Matmul, bits, extent, tails_of, tile_counts
 from tilesched.schedules.tiling import along_scales, depths, fitting_clusters, main_loop, tile_grid
 
 LOADER_REGISTERS = {1: None, 2: 40, 3: 32}
 MATH_REGISTERS = {1: None, 2: 232, 3: 160}
 """By the number of math warpgroups. With one, all threads have the most registers anyway."""
+ALTERNATING_REGISTERS = 24, 240
 LARGEST_ACCUMULATOR = {1: 208, 2: 200, 3: 128}
 WIDEST_INSTRUCTION = {1: 256, 2: 256, 3: 192}
 COMPUTING_REGISTERS = 56
@@ -51,7 +52,10 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
 
     widths = [c for c in (*range(256, 16, -16), 16, 8) if piece_for(c) and (max(c - 16, 8) < n or c == 8)]
     columns = s.choose("columns", along_scales(s, matmul, widths))
-    depth = s.choose("depth", depths(s, matmul, (256, 512, 128, 64) if matmul.fused else (128, 256, 64, 32)))
+    options = depths(s, matmul, (256, 512, 128, 64) if matmul.fused else (128, 256, 64, 32))
+    firsts, seconds = tile_counts(s, matmul)
+    step_bytes = (rows * (firsts - bool(matmul.fused)) + columns * seconds) * bits(s, matmul.operands[0]) // 8
+    depth = s.choose("depth", [d for d in options if 2 * d * step_bytes < s.target.shared_bytes] or options[-1:])
 
     # The blocks of a cluster fetch what they both need only once.
     clusters = fitting_clusters(s, matmul, rows, columns, [(2, 1), (1, 1), (1, 2), (2, 2), (4, 1), (1, 4)])
@@ -69,5 +73,6 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     s.pipeline(ring, max(min(room // s.shared_bytes(ring), MOST_STAGES), 2))
     if alternate:
         s.pipeline(matmul.result, 2)
-    s.specialize([*ring, *held], "loader", 4, LOADER_REGISTERS[teams])
-    s.specialize([*matmul.products, *staged, *tails], "math", 4 * warpgroups, MATH_REGISTERS[teams])
+    loader, math_registers = ALTERNATING_REGISTERS if alternate else (LOADER_REGISTERS[teams], MATH_REGISTERS[teams])
+    s.specialize([*ring, *held], "loader", 4, loader)
+    s.specialize([*matmul.products, *staged, *tails], "math", 4 * warpgroups, math_registers)

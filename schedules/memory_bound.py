@@ -85,11 +85,15 @@ def _schedule(s: Schedule, sweep: Sweep) -> None:
 def _grid(s: Schedule, sweep: Sweep, tile: _Tile) -> Loop:
     """One nest of block loops around all results. Returns the innermost."""
     nests = []
+    # An axis of one element gets a loop too, since the trace may be replayed where its extent is symbolic.
+    units = min(sweep.spatial(name).count(None) for name in sweep.results)
     for name in sweep.results:
         axes = dict(zip(sweep.spatial(name), s.axes(name), strict=False))
         first = s.axes(name)[0]
         whole = Stage(name).operation(s.program).axes[0].size.high
-        nests.append([s.split(axes[x], tile.sizes[x])[0] for x in sweep.outer] or [s.split(first, whole)[0]])
+        single = [axis for axis, x in zip(s.axes(name), sweep.spatial(name), strict=False) if x is None][:units]
+        cuts = [*((axis, 1) for axis in single), *((axes[x], tile.sizes[x]) for x in sweep.outer)]
+        nests.append([s.split(axis, size)[0] for axis, size in cuts or [(first, whole)]])
     for other in nests[1:]:
         for kept, merged in zip(nests[0], other, strict=True):
             s.merge_loops(kept, merged)

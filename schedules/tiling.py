@@ -1,17 +1,13 @@
 """What the rules for a matrix product share: its grid of tiles, and its main loop."""
 
 import math
-from dataclasses import replace
 from functools import reduce
 
-from tilesched.ir.contraction import scaled_contraction
-from tilesched.ir.expr import Expr, Var, counter
-from tilesched.ir.rewrite import substitute
 from tilesched.schedule.handles import Axis, Loop, Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.exposure import divisors_of
 from tilesched.schedules.groups import segment_groups, spare_tiles
-from tilesched.schedules.structure import Matmul, bits, counterpart, extent, length, tails_of
+from tilesched.schedules.structure import Matmul, bits, counterpart, extent, length, operand_tile, tails_of
 
 
 def fitting_clusters(
@@ -113,17 +109,8 @@ def main_loop(s: Schedule, matmul: Matmul, tile: Loop, depth: int, piece: tuple[
     for member in matmul.members:
         for side, operand in enumerate(member.operands):
             if operand != matmul.fused:
-                readers.setdefault((side, operand, _region(s, member, side)), []).append(member.product)
+                readers.setdefault((side, operand, operand_tile(s, member, side)), []).append(member.product)
     copies = [(operand, group) for (_, operand, _), group in readers.items()]
     return [
         s.cache_read(operand, "shared", group, at=step) for operand, group in sorted(copies, key=lambda c: -len(c[1]))
     ]
-
-
-def _region(s: Schedule, matmul: Matmul, side: int) -> object:
-    """The same for two products that read the same tile of an operand, whatever their axes are called."""
-    op = matmul.product.operation(s.program)
-    product = scaled_contraction(replace(op, swapped=matmul.swapped))
-    assert product
-    numbered: dict[Var, Expr] = {axis.var: counter(str(n), "axis", 2**31) for n, axis in enumerate(op.axes)}
-    return substitute((product.a, product.b)[side], numbered)

@@ -6,10 +6,11 @@ from tvm import te
 
 import tilesched as ts
 from tests.support import TARGET, assert_matches, axis, f32, inputs_for, lowered_to, simulated, widened
+from tilesched.autotune.inputs import random_groups
 from tilesched.codegen.build import completed
 from tilesched.ir.interpret import run
 from tilesched.schedules.grouped_gemm import grouped_gemm
-from tilesched.schedules.groups import fuse_table, random_groups, spare_tiles, typical_trips
+from tilesched.schedules.groups import fuse_table, spare_tiles, typical_trips
 
 ROUTINGS = [
     [70, 0, 1, 129],

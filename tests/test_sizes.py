@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tvm import te
 
 import tilesched as ts
 from tests.stand_ins import StandIn, doubling, narrow_rule
-from tests.support import RULE_TARGET
+from tests.support import RULE_TARGET, assert_matches, by_rule, inputs_for, wishing
 from tilesched.autotune.log import Record, append
 from tilesched.autotune.space import Space
+from tilesched.autotune.trials import Outcome
 from tilesched.runtime.binding import choose_variant, dense_view, locate, worth_copying
 from tilesched.schedule.targets import resolve_target
 from tilesched.schedules import gemm
@@ -70,6 +72,29 @@ def test_the_schedule_of_an_outside_rule_is_transferred_without_the_rule(tmp_pat
     with pytest.warns(ts.TileschedWarning, match="nearest record"):
         kernel = ts.compile(doubling(5000), "sm_90a", tmp_path / "log")
     assert kernel.origin == "transferred" and kernel.schedule.trace.choices.keys() == best.choices.keys()
+
+
+def test_a_split_sum_made_for_one_row_serves_any_number(execute):
+    operator = gemm("m", 24, 1024, "float16")
+    trace = by_rule(operator.at({"m": 1}), chooser=wishing(parts=2)).trace.to_json()
+    a, b = inputs_for(operator, m=3)
+    assert_matches(execute(ts.Schedule(operator, RULE_TARGET).replay(trace), a, b), a.astype("float64") @ b.T)
+
+
+def test_where_no_tuned_schedule_serves_every_size_the_rule_writes_one(tmp_path):
+    class Steady(StandIn):
+        def run(self, problem, schedules):
+            return ((n, Outcome("ok", 1e-5)) for n in range(len(schedules)))
+
+        def compare(self, problem, schedules):
+            return [1e-5] * len(schedules)
+
+    X, r = te.placeholder((64, n := te.var("n")), "float32", "X"), te.reduce_axis((0, n), "r")
+    operator = ts.Operator([X], [te.compute((64,), lambda i: te.max(X[i, r], axis=r), "Y")])
+    with pytest.warns(ts.TileschedWarning, match="does not apply"):
+        result = ts.tune(operator, RULE_TARGET, 2, tmp_path / "log", sizes={"n": 256}, runner=Steady())
+    assert result.kernel.origin != "measured"
+    ts.check(result.kernel, sizes={"n": 777})
 
 
 def test_strict_takes_only_measurements(log, tmp_path):

@@ -104,6 +104,12 @@ def grouped_axis(op: Operation, program: Program) -> Axis | None:
     return None
 
 
+def group_cuts(op: Operation, program: Program) -> list[Cut]:
+    """Where the runs of a grouped product may start. Any other has none."""
+    axis = grouped_axis(op, program)
+    return list(dict.fromkeys(c for cuts in lookups(program, op, axis.var).values() for c in cuts)) if axis else []
+
+
 def within_a_run(op: Operation, program: Program) -> Operation:
     """A grouped product in the form that `segment` will give it, for judging it beforehand. Any other as it is."""
     axis = grouped_axis(op, program)
