@@ -1,5 +1,6 @@
 """Take a Llama with the 8B model's layers and random weights through find, tune, export, load and swap.
 
+Each MLP's gate and up projections, activation and product become one kernel.
 Needs a GPU, PyTorch and transformers. With --trials 0, the cost model chooses the schedules.
 """
 
@@ -91,6 +92,7 @@ def main():
         with swap(model, kernels) as swapped:
             ours = error(model(tokens).logits, exact)
         print(swapped, end="\n\n")
+        print(f"Calls: {', '.join(f'{count} x {name}' for name, count in swapped.served.items())}")
         print(f"Schedules: {', '.join(sorted({kernel.origin for kernel in kernels.values()}))}")
         print("Error of the logits against PyTorch's float32")
         print(f"  tilesched  {ours}")

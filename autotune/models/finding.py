@@ -1,4 +1,4 @@
-"""`find`: run a model, and list its linear layers and attention as workloads."""
+"""`find`: run a model, and list its linear layers, gated MLPs and attention as workloads."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ import torch
 
 import tilesched as ts
 from tilesched.autotune.files import PathLike, located, reporting
+from tilesched.autotune.models.gating import call_obstacle, gated_layer, only_input
 from tilesched.autotune.models.layers import (
     Attention,
     AttentionCall,
+    Gated,
     Layer,
     Linear,
     attention_obstacle,
     linear_obstacle,
     module_obstacle,
 )
+from tilesched.autotune.models.tracing import Trace, trace
 from tilesched.errors import ArgumentError
 from tilesched.runtime.kernel import Kernel
 
@@ -85,17 +88,46 @@ def find(model: torch.nn.Module, /, *inputs: Any, run: Callable[..., Any] | None
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"find takes a torch.nn.Module, not {type(model).__name__}. Give a function as run=.")
-    found = Found()
+    found, fused = Found(), set[torch.nn.Module]()
+    gated = [  # before the hooks below, which would count as the model's
+        (module, traced, layer)
+        for module in model.modules()
+        if (traced := trace(module)) and isinstance(layer := gated_layer(module, traced), Gated)
+    ]
     with ExitStack() as hooks, torch.no_grad(), _Watching(found):
+        for module, traced, layer in gated:
+            note = partial(_note_gated, found, fused, traced, layer)
+            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         for path, module in model.named_modules():
             if isinstance(module, torch.nn.Linear):
-                note = partial(_note_linear, found, path or "the model")
+                note = partial(_note_linear, found, fused, path or "the model")
                 hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         (model if run is None else run)(*inputs, **keywords)
     return found
 
 
-def _note_linear(found: Found, path: str, module: torch.nn.Linear, args: Any, kwargs: Any) -> None:
+def _note_gated(
+    found: Found,
+    fused: set[torch.nn.Module],
+    traced: Trace,
+    layer: Gated,
+    module: torch.nn.Module,
+    args: Any,
+    kwargs: Any,
+) -> None:
+    """Puts the projections in `fused`, since their next calls are part of this one."""
+    x, gate, up = only_input(args, kwargs), getattr(module, traced.gate), getattr(module, traced.up)
+    if not call_obstacle(layer, x, gate, up):
+        found.calls.setdefault(layer, []).append({"m": x.numel() // layer.k})
+        fused |= {gate, up}
+
+
+def _note_linear(
+    found: Found, fused: set[torch.nn.Module], path: str, module: torch.nn.Linear, args: Any, kwargs: Any
+) -> None:
+    if module in fused:
+        fused.remove(module)
+        return
     if not (reason := module_obstacle(module)):
         layer, x = Linear.of(module), args[0] if args else kwargs["input"]
         if not (reason := linear_obstacle(layer, x, module.weight, module.bias)):

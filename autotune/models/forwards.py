@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from tilesched.autotune.models.layers import Attention, AttentionCall, Linear, attention_obstacle, linear_obstacle
+from tilesched.autotune.models.gating import call_obstacle, follow, only_input, state_obstacle
+from tilesched.autotune.models.layers import (
+    Attention,
+    AttentionCall,
+    Gated,
+    Linear,
+    attention_obstacle,
+    linear_obstacle,
+)
+from tilesched.autotune.models.tracing import Trace
 from tilesched.runtime.architecture import architecture
 from tilesched.runtime.kernel import Kernel
 from tilesched.torch.operators import refuse_gradients, register
@@ -45,6 +54,47 @@ def linear_forward(layer: Linear, kernel: Kernel, served: Counter[str], missed: 
                     return multiply(kernel, input, weight, bias)
             missed[f"{name}: {reason}"] += 1
         return torch.nn.functional.linear(input, weight, bias)
+
+    return forward
+
+
+def gated_forward(
+    module: torch.nn.Module, traced: Trace, layer: Gated, kernel: Kernel, served: Counter[str], missed: Counter[str]
+) -> Callable[..., Any]:
+    """A `forward` for a gated MLP. It runs the module's own whenever the trace or the kernel does not fit."""
+    name, operator, devices, own = layer.name, register(kernel), devices_of(kernel), type(module).forward
+
+    def obstacle(self: torch.nn.Module, x: Any) -> str | None:
+        return (
+            state_obstacle(self, traced)
+            or call_obstacle(layer, x, getattr(self, traced.gate), getattr(self, traced.up))
+            or (None if x.device in devices else _WRONG_DEVICE)
+        )
+
+    def multiply(self: torch.nn.Module, x: Any) -> Any:
+        gate, up = getattr(self, traced.gate).weight, getattr(self, traced.up).weight
+        call = operator
+        if not torch.compiler.is_compiling():
+            refuse_gradients(name, x, gate, up)
+            served[name] += 1
+            call = kernel
+        return call(x.reshape(-1, layer.k), gate, up).view(*x.shape[:-1], layer.n)
+
+    @wraps(own)
+    def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        x = only_input(args, kwargs)
+        if torch.compiler.is_compiling():
+            result = None if obstacle(self, x) else multiply(self, x)
+        else:
+            with torch._C.DisableTorchFunction():
+                result = None if (reason := obstacle(self, x)) else multiply(self, x)
+            if reason:
+                missed[f"{name}: {reason}"] += 1
+        if result is None:
+            return own(self, *args, **kwargs)
+        for path in traced.tail:
+            result = follow(self, path)(result)
+        return result
 
     return forward
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,13 @@ from tilesched.torch.shapes import dtype_name
 
 DTYPES = (torch.bfloat16, torch.float16)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+ACTIVATIONS = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "relu": torch.nn.functional.relu,
+}
+"""Those of `gated_gemm`."""
 _SCALE_TOLERANCE = 1e-7  # relative; a kernel holds its scale in float32
 _ATTENTION_NAME = re.compile(
     r"attention_(bfloat16|float16)_h(\d+)_kv(\d+)_d(\d+)(?:_v(\d+))?(_causal)?(_cross)?(?:_scale(\d[\d.]*(?:e[-+]\d+)?))?"
@@ -46,6 +54,33 @@ class Linear:
         return [f"A: {t}[m, {k}]", f"B: {t}[{n}, {k}]", *[f"bias: {t}[{n}]"] * self.bias, f"C: {t}[m, {n}]"]
 
 
+@dataclass(frozen=True)
+class Gated:
+    """`activation(gate(x)) * up(x)`, of two linear layers."""
+
+    dtype: torch.dtype
+    n: int
+    k: int
+    activation: str
+
+    operator = "gated_gemm"
+    prefix = "gated_"
+    bias = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.prefix}{dtype_name(self.dtype)}_n{self.n}_k{self.k}_{self.activation}"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"m": "m", "n": self.n, "k": self.k, "dtype": dtype_name(self.dtype), "activation": self.activation}
+
+    @property
+    def tensors(self) -> list[str]:
+        t, n, k = dtype_name(self.dtype), self.n, self.k
+        return [f"A: {t}[m, {k}]", f"gate: {t}[{n}, {k}]", f"up: {t}[{n}, {k}]", f"C: {t}[m, {n}]"]
+
+
 def module_obstacle(module: torch.nn.Linear) -> str | None:
     """Why no kernel can replace this layer."""
     if type(module).forward is not torch.nn.Linear.forward or "forward" in vars(module):
@@ -57,7 +92,9 @@ def module_obstacle(module: torch.nn.Linear) -> str | None:
     return None
 
 
-def linear_obstacle(layer: Linear, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> str | None:
+def linear_obstacle(
+    layer: Linear | Gated, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> str | None:
     """Why the kernel of `layer` cannot serve this call."""
     if weight.shape != (layer.n, layer.k) or (bias is not None) != layer.bias:
         return "its parameters have changed"
@@ -173,7 +210,7 @@ class Attention:
         )
 
 
-Layer = Linear | Attention
+Layer = Linear | Gated | Attention
 
 
 def _close(a: float, b: float) -> bool:

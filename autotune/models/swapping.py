@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import torch
 
-from tilesched.autotune.models.forwards import Attending, attending_forward, linear_forward
-from tilesched.autotune.models.layers import Attention, Layer, Linear, module_obstacle
+from tilesched.autotune.models.forwards import Attending, attending_forward, gated_forward, linear_forward
+from tilesched.autotune.models.gating import MARK, gated_layer
+from tilesched.autotune.models.layers import Attention, Gated, Layer, Linear, module_obstacle
+from tilesched.autotune.models.tracing import trace
 from tilesched.errors import ArgumentError, TileschedWarning
 from tilesched.runtime.kernel import Kernel
-
-_MARK = "_tilesched_swapped"
 
 
 class Swap:
@@ -22,6 +22,8 @@ class Swap:
     def __init__(self) -> None:
         self.linear: dict[str, str] = {}
         """The kernel's name for each swapped module's path."""
+        self.gated: dict[str, str] = {}
+        """The same for each gated MLP."""
         self.attention: list[str] = []
         """The kernels that stand by for `scaled_dot_product_attention`."""
         self.left: dict[str, str] = {}
@@ -46,7 +48,10 @@ class Swap:
         self.undo()
 
     def __str__(self) -> str:
-        lines = [f"{name} in {count} modules" for name, count in Counter(self.linear.values()).items()]
+        lines = [
+            f"{name} in {count} modules"
+            for name, count in Counter([*self.linear.values(), *self.gated.values()]).items()
+        ]
         lines += [f"{name} for attention" for name in self.attention]
         lines += [f"left {what}: {reason}" for what, reason in self.left.items()]
         lines += [f"{count} calls went to PyTorch, {reason}" for reason, count in self.missed.items()]
@@ -54,25 +59,39 @@ class Swap:
 
     def _replace(self, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
         self._replaced.append((module, vars(module).get("forward")))
-        setattr(forward, _MARK, True)
+        setattr(forward, MARK, True)
         module.forward = MethodType(forward, module)  # deepcopy binds a method to the copy
 
 
 def swap(model: torch.nn.Module, kernels: Mapping[str, Kernel]) -> Swap:
-    """Run the model's linear layers and attention on `kernels`, named as `find` names them, for inference.
+    """Run the model's linear layers, gated MLPs and attention on `kernels`, named as `find` names them, for inference.
 
     Only `forward` methods change. A call that no kernel fits goes to PyTorch.
     """
     if not isinstance(model, torch.nn.Module) or not isinstance(kernels, Mapping):
         raise ArgumentError("swap takes a torch.nn.Module, and kernels by name, such as ts.load returns.")
-    if any(hasattr(vars(module).get("forward"), _MARK) for module in model.modules()):
+    if any(hasattr(vars(module).get("forward"), MARK) for module in model.modules()):
         raise ArgumentError("The model is swapped already. Call undo() on the result of the earlier swap.")
-    done, forwards, attention = Swap(), [], []
+    done, forwards, attention, fused = Swap(), [], [], set()
+    has_gated = any(name.startswith(Gated.prefix) for name in kernels)
+    for path, module in model.named_modules() if has_gated else ():
+        if (traced := trace(module)) is None:
+            continue
+        if isinstance(gated := gated_layer(module, traced), str):
+            done.left[path] = gated
+        elif reason := _mismatch(gated, kernels):
+            done.left[path] = reason
+        else:
+            forward = gated_forward(module, traced, gated, kernels[gated.name], done.served, done.missed)
+            forwards.append((module, forward))
+            done.gated[path] = gated.name
+            fused |= {getattr(module, traced.gate), getattr(module, traced.up)}
     for path, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear):
             continue
         if reason := module_obstacle(module) or _mismatch(Linear.of(module), kernels):
-            done.left[path] = reason
+            if module not in fused:
+                done.left[path] = reason
             continue
         layer = Linear.of(module)
         forwards.append((module, linear_forward(layer, kernels[layer.name], done.served, done.missed)))
