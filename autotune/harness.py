@@ -26,6 +26,7 @@ from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.difference import NOWHERE, first_difference
 
 _MOST_PLAIN_POINTS = 1e12  # about a second of the plain schedule
+_USUAL_COPIES, _MEMORY_SHARE = 16, 40
 _MOST_COPIES = 32
 _MOST_DISPUTES = 16
 
@@ -47,7 +48,10 @@ def _stopwatch(device: int) -> Stopwatch:
 
 def copies_to_rotate(total_bytes: int) -> int:
     """How many sets of arguments it takes for each call to find its own gone from the L2 cache."""
-    return min(math.ceil(2 * driver.current_device().cache_bytes / max(total_bytes, 1)), _MOST_COPIES)
+    device, size = driver.current_device(), max(total_bytes, 1)
+    # A kernel can have a large operand evicted first. Its small ones would then stay, however large the set.
+    affordable = min(_USUAL_COPIES, device.memory_bytes // _MEMORY_SHARE // size)
+    return min(max(math.ceil(2 * device.cache_bytes / size), affordable), _MOST_COPIES)
 
 
 class Harness:

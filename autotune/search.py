@@ -1,8 +1,9 @@
 """Search a space by the cost model: settle the rule's choices one after another, then mutate the best."""
 
+import heapq
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilesched.autotune.model import CostModel, prior_of
@@ -14,9 +15,15 @@ _BEAMS = (1, 4, 3, 2, 2)  # the candidates on which the first choices are varied
 _MOST_OPTIONS = 16  # of one choice, in the first pass
 _PARENTS, _BROOD = 6, 12
 # How much slower a candidate looks for each already chosen that has so many of its first choices.
-_CROWDING = {LEADING_CHOICES: 0.02, 2 * LEADING_CHOICES: 0.03}
-_EXPLORED = 8  # one candidate in so many is chosen without asking the model
+_CROWDING = {1: 0.01, LEADING_CHOICES: 0.02, 2 * LEADING_CHOICES: 0.03}
+_FADED = 0.15  # what a like candidate of an earlier batch still counts for
+_EXPLORED = 8  # one candidate in so many is bred from the fastest, and one chosen by the estimate alone
 _MOST_MISSES = 200
+
+
+def _by_estimate(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
+    """A second opinion, for kinds of schedule that the trees have never seen."""
+    return heapq.nsmallest(count, candidates, key=lambda candidate: candidate.estimate)
 
 
 class Search:
@@ -49,9 +56,11 @@ class Search:
         new = [candidate for candidate in candidates if candidate not in self._times]
         self._times.update(zip(new, self.model.predict(new), strict=True))
         left, chosen, crowd = list(candidates), [], Counter[Choices]()
+        tried = Counter(prefix for choices in self.taken for prefix in {choices[:n] for n in _CROWDING})
 
         def looks(c: Candidate) -> float:
-            return self._times[c] * (1 + sum(cost * crowd[c.choices[:n]] for n, cost in _CROWDING.items()))
+            alike = ((cost, crowd[c.choices[:n]] + _FADED * tried[c.choices[:n]]) for n, cost in _CROWDING.items())
+            return self._times[c] * (1 + sum(cost * count for cost, count in alike))
 
         for _ in range(min(count, len(left))):
             best = min(left, key=looks)
@@ -69,11 +78,15 @@ class Search:
             self.admit(self.space.realise({}, self.rng))
         position = 0
         while beam := [c for c in self.known.values() if len(open_choices(c)) > position]:
-            for parent in self._best(beam, _BEAMS[position] if position < len(_BEAMS) else 1):
+            parents = self._best(beam, _BEAMS[position] if position < len(_BEAMS) else 1)
+            # The first choice was judged before the others suited it, so the rule's own option for it stays in.
+            own = [c for c in beam if c.choices[:1] == next(iter(self.known))[:1] and position < len(_BEAMS)]
+            for parent in dict.fromkeys(parents + _by_estimate(own, 1)):
                 name, options = list(open_choices(parent).items())[position]
+                earlier = dict(parent.choices[: list(dict(parent.choices)).index(name)])
                 for option in options if len(options) <= _MOST_OPTIONS else self.rng.sample(options, _MOST_OPTIONS):
                     if self.space.effort < until:
-                        self._try(dict(parent.choices) | {name: option})
+                        self._try(earlier | {name: option})
             position += 1
 
     def _mutant(self, parent: Candidate) -> Candidate | None:
@@ -95,13 +108,14 @@ class Search:
             self._first_pass(until)
         while misses < _MOST_MISSES and (self.space.effort < until or len(self._untaken()) < count) and self.known:
             parents, before = self._best(list(self.known.values()), _PARENTS) + (leaders or []), len(self.known)
-            for parent in self.rng.choices(parents, k=_BROOD):
+            for parent in self.rng.choices(parents + _by_estimate(self.known.values(), 2), k=_BROOD):
                 self._mutant(parent)
             if len(self.known) == before:  # the best have no new neighbours
                 self.admit(self.space.realise({}, self.rng))
             misses = misses + _BROOD if len(self.known) == before else 0
         brood = (self._mutant(self.rng.choice(leaders)) for _ in range(count) if leaders)
         explored = list(dict.fromkeys(c for c in brood if c and c.choices not in self.taken))[: count // _EXPLORED]
+        explored += _by_estimate([c for c in self._untaken() if c not in explored], count // _EXPLORED)
         chosen = self._best([c for c in self._untaken() if c not in explored], count - len(explored)) + explored
         self.taken.update(candidate.choices for candidate in chosen)
         return chosen

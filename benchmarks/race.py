@@ -16,7 +16,6 @@ from tilesched.ir.signature import Signature, Tensor
 from tilesched.runtime.timing import Stopwatch
 
 ROUNDS, ROUND_SECONDS = 31, 0.015
-_SETS, _SETS_BYTES = 16, 2**31  # so that a small operand cannot stay in the cache by having a large one evicted first
 _AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
 _REASON_LENGTH = 300
 
@@ -95,8 +94,7 @@ def _reason(error: BaseException) -> str:
 def race(kernel: ts.Kernel, peers: Mapping[str, Peer], fixed: Mapping[str, NDArray[Any]] | None = None) -> Times:
     """A peer is skipped if it refuses, cannot be captured, or gives another result. One must remain."""
     signature = kernel.plan.signature
-    count = max(copies_to_rotate(size := bytes_of(signature)), min(_SETS, _SETS_BYTES // max(size, 1)))
-    sets = [new_arguments(signature, fixed or {}, "cuda") for _ in range(count)]
+    sets = [new_arguments(signature, fixed or {}, "cuda") for _ in range(copies_to_rotate(bytes_of(signature)))]
     ours, works, skipped = kernel(*sets[0][0]).float(), {}, {}
 
     @cache

@@ -40,6 +40,11 @@ def _no_effect(operands):
     return lambda warp, mask: None
 
 
+@instruction(r"add\.f32")
+def _add(operands):
+    return computing(operands, np.add)
+
+
 @instruction(r"cvt\.f32\.(b?f16)")
 def _widen(operands, kind):
     return computing(operands, lambda bits: decode(bits, kind))

@@ -32,7 +32,7 @@ A40 = Device("A40", 84, 1.6e9, 512, 0.65e12, 2.0e12, 6 * _MIB, 56,
              "150 TFLOP/s, 0.70 TB/s and 84 multiprocessors (NVIDIA's datasheet)")
 L40S = Device("L40S", 142, 2.2e9, 512, 0.8e12, 4.0e12, 96 * _MIB, 56,
               "362 TFLOP/s, 0.86 TB/s and 142 multiprocessors (NVIDIA's datasheet)")
-H100 = Device("H100 SXM", 132, 1.45e9, 2048, 3.0e12, 6.0e12, 50 * _MIB, 56,
+H100 = Device("H100 SXM", 132, 1.45e9, 2048, 3.0e12, 9.5e12, 50 * _MIB, 72,
               "989 TFLOP/s, 3.35 TB/s and 132 multiprocessors (NVIDIA's H100 white paper and datasheet)")
 B200 = Device("B200", 148, 1.5e9, 4096, 7e12, 12e12, 126 * _MIB, 80,
               "2,250 TFLOP/s and up to 8 TB/s (NVIDIA's HGX specifications), 148 multiprocessors (Chips and Cheese)")

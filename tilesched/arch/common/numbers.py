@@ -5,7 +5,7 @@ import struct
 
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, INPUT_ONLY, MANTISSA_BITS, SATURATES_AT, is_float
-from tilesched.ir.expr import Call, Expr, call, cast, const, equal, less, minimum, select, weighted_sum
+from tilesched.ir.expr import Call, Expr, Load, call, cast, const, equal, less, minimum, select, weighted_sum
 from tilesched.ir.rewrite import loads
 from tilesched.ir.thread import Code, u32
 
@@ -46,7 +46,10 @@ def narrow(code: Code, value: Expr, dtype: str) -> Expr:
         raise ScheduleError(f"Nothing can be rounded to {dtype}, which only inputs can have. Use a wider type.")
     if BITS[dtype] == 8 and not code.supports("fp8 conversion"):
         return _narrow_float8(code, value, dtype)
-    if BITS[dtype] == 16:  # where the single form reads an accumulator, ptxas serialises wgmma
+    if BITS[dtype] == 16:  # where a lone conversion reads an accumulator itself, ptxas serialises wgmma
+        if isinstance(value, Load) and code.supports("wgmma"):
+            code.ptx("add.f32", same := code.register("same", "float32"), value, const(-0.0, "float32"))
+            value = same
         return part(narrow_pair(code, value, const(0, "float32"), dtype), 0, 16)
     bits = code.register("bits", "uint16")
     code.ptx(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", bits, const(0, "float32"), value)
