@@ -17,7 +17,8 @@ _PARENTS, _BROOD = 6, 12
 # How much slower a candidate looks for each already chosen that has so many of its first choices.
 _CROWDING = {1: 0.01, LEADING_CHOICES: 0.02, 2 * LEADING_CHOICES: 0.03}
 _FADED = 0.15  # what a like candidate of an earlier batch still counts for
-_EXPLORED = 8  # one candidate in so many is bred from the fastest, and one chosen by the estimate alone
+_EXPLORED = 8  # one candidate in so many is chosen without asking the model
+_DOUBTED = 32  # for so many trials, as many again are chosen by the estimate alone
 _MOST_MISSES = 200
 
 
@@ -115,7 +116,8 @@ class Search:
             misses = misses + _BROOD if len(self.known) == before else 0
         brood = (self._mutant(self.rng.choice(leaders)) for _ in range(count) if leaders)
         explored = list(dict.fromkeys(c for c in brood if c and c.choices not in self.taken))[: count // _EXPLORED]
-        explored += _by_estimate([c for c in self._untaken() if c not in explored], count // _EXPLORED)
+        if len(self.taken) < _DOUBTED:
+            explored += _by_estimate([c for c in self._untaken() if c not in explored], count // _EXPLORED)
         chosen = self._best([c for c in self._untaken() if c not in explored], count - len(explored)) + explored
         self.taken.update(candidate.choices for candidate in chosen)
         return chosen

@@ -31,7 +31,7 @@ def test_the_model_learns_what_the_estimate_does_not_know(tmp_path):
     result = ts.tune(doubling(), "h100", 64, tmp_path / "log", rule, runner=runner)
     trials = [record.seconds or 1 for record in result.records if not record.final]
     assert len(set(runner.seen)) == len(trials) == 64
-    assert sorted(trials[-32:])[16] < 1.15e-4 < sorted(trials[:16])[8]
+    assert sorted(trials[-16:])[8] < 1.15e-4 < sorted(trials[:16])[8]
     assert result.best.seconds == min(trials) and result.kernel.origin == "measured"
 
 

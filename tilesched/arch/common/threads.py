@@ -183,6 +183,15 @@ def _accumulate_in_memory(task: Task, site: Site, target: Load, total: Expr) -> 
     memory.store(site, target, [memory.bits_of(total, target.dtype)])
 
 
+def _fills_its_tile(task: Task, site: Site) -> bool:
+    """Then there is nothing else to spoil. Writing beyond the edges too leaves readers nothing undefined to load."""
+    return tuple(task.sizes[: len(task.spatial)]) == site.storage.shapes.get(task.name)
+
+
+def _is_own_register(task: Task, site: Site, point: Point) -> Expr:
+    return TRUE if _fills_its_tile(task, site) else in_window(task.spatial, point)
+
+
 def _map_registers(task: Task, site: Site) -> None:
     if site.storage.memory(task.name) != "register":
         _map_to_memory(task, site)
@@ -200,7 +209,7 @@ def _map_registers(task: Task, site: Site) -> None:
             values += [numbers.part(word, n, BITS[dtype]) for n in range(2)]
     for n, point in enumerate(points):
         value = values[n] if n < len(values) else scalars.stored(point)
-        with code.when(in_window(task.axes, point)):
+        with code.when(_is_own_register(task, site, point)):
             code.assign(site.register(task.name, point.registers[task.target]), value)
 
 
@@ -209,8 +218,9 @@ def _map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
     assert task.layout
     scalars, points, dtype = Scalars(site, task), points_of(task, site), task.target.dtype
     holder = task.layout.first_holder(range(len(task.axes)))
-    is_whole_tile = tuple(task.sizes) == site.storage.shapes.get(task.name)  # then nothing else is there to spoil
-    checked = tuple(axis for n, axis in enumerate(task.axes) if n not in task.zeroed and not is_whole_tile)
+    checked = tuple(
+        axis for n, axis in enumerate(task.axes) if n not in task.zeroed and not _fills_its_tile(task, site)
+    )
     remaining: dict[Load, tuple[Point, Expr]] = {}
 
     def is_written(point: Point) -> Expr:
@@ -316,10 +326,12 @@ def _reduce_registers(task: Task, site: Site) -> None:
         _across_lanes(task, site, total, distances)
         if task.target in point.registers:
             register = site.register(task.name, point.registers[task.target])
-            with code.when(in_window(task.spatial, point)):
+            with code.when(_is_own_register(task, site, point)):
                 code.assign(register, select(task.fresh, total, cast(dtype, _combine(task, register, total))))
         else:
-            with code.when(call("and", holder, Scalars(site, task).is_valid(task.spatial, point))):
+            inside = Scalars(site, task).is_valid(() if _fills_its_tile(task, site) else task.spatial, point)
+            inside = call("and", in_window(task.spatial, point), inside)
+            with code.when(call("and", holder, inside)):
                 _accumulate_in_memory(task, site, target, total)
 
 
