@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tilesched.frontend.operator import Operator
 from tilesched.schedules.attention import attention
+from tilesched.schedules.decode import decode, mla_decode
 from tilesched.schedules.gated_gemm import gated_gemm
 from tilesched.schedules.gemm import gemm
 from tilesched.schedules.grouped_gemm import grouped_gemm
@@ -14,11 +15,13 @@ from tilesched.schedules.sparse_gemm import compress_2to4, sparse_gemm
 
 OPERATORS: dict[str, Callable[..., Operator]] = {
     "attention": attention,
+    "decode": decode,
     "gated_activation": gated_activation,
     "gated_gemm": gated_gemm,
     "gemm": gemm,
     "grouped_gemm": grouped_gemm,
     "int4_gemm": int4_gemm,
+    "mla_decode": mla_decode,
     "rms_norm": rms_norm,
     "softmax": softmax,
     "sparse_gemm": sparse_gemm,
@@ -29,12 +32,14 @@ __all__ = [
     "OPERATORS",
     "attention",
     "compress_2to4",
+    "decode",
     "default_rule",
     "gated_activation",
     "gated_gemm",
     "gemm",
     "grouped_gemm",
     "int4_gemm",
+    "mla_decode",
     "pack_int4",
     "rms_norm",
     "softmax",
