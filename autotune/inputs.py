@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilesched.autotune.steering import FEW, random_steering
 from tilesched.errors import ArgumentError
 from tilesched.ir.contraction import sparsity_of
 from tilesched.ir.dtypes import is_float, is_integer, numpy_type, size_of
@@ -53,6 +54,7 @@ def random_inputs(
 
     They stand in for the inputs that are not `given`.
     The metadata of a sparse matrix has ascending positions.
+    A table of indices is shuffled. Lengths are uneven if `coarse`, which is for checking, and otherwise full.
     Other wide integers are offsets and labels more often than data, so they ascend along their rows.
 
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a tail that jumps, such
@@ -71,6 +73,9 @@ def random_inputs(
         pool: NDArray[Any]
         if any((x := sparsity_of(op)) and x.metadata.buffer == tensor.name for op in program.readers(tensor.name)):
             arrays.append(np.resize(_positions(rng, count, tensor.dtype), shape))
+            continue
+        if (steering := random_steering(program, tensor.name, values, coarse, rng)) is not None:
+            arrays.append(steering.astype(numpy_type(tensor.dtype)))
             continue
         if tensor.dtype == "float8_e8m0fnu":  # scales, which are powers of two
             pool = 2.0 ** rng.integers(-1, 2, count)
@@ -123,7 +128,7 @@ def is_unsigned_scale(program: Program, name: str) -> bool:
 
 
 def _integer_bound(program: Program, name: str, values: Values) -> int:
-    bound = 2 if program.by_name[name].dtype == "bool" else 8
+    bound = 2 if program.by_name[name].dtype == "bool" else FEW
     for access in (load for op in program.operations.values() for load in op.reads):
         for index, extent in zip(access.indices, program.by_name[access.buffer].shape, strict=True):
             if any(load.buffer == name for load in loads(index)):

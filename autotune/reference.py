@@ -54,7 +54,7 @@ def _only_stored(program: Program, name: str) -> bool:
 class Reference:
     def __init__(self, declaration: Program, inputs: Sequence[NDArray[Any]], values: Values) -> None:
         self.declaration, self.inputs, self.values = declaration, inputs, values
-        self.tiles = [(t, box) for t in declaration.signature.outputs for box in _sample(t.shape_at(values))]
+        self.tiles = [(t, box) for t in declaration.signature.outputs for box in sample_tiles(t.shape_at(values))]
         self._expected: dict[tuple[Tensor, Box], NDArray[Any]] = {}
 
     def expected(self, output: Tensor, box: Box) -> NDArray[Any]:
@@ -99,7 +99,7 @@ def box_from(corner: Sequence[int], shape: tuple[int, ...]) -> Box:
     return tuple(range(at, min(at + side, extent)) for at, side, extent in zip(corner, sides, shape, strict=True))
 
 
-def _sample(shape: tuple[int, ...]) -> list[Box]:
+def sample_tiles(shape: tuple[int, ...]) -> list[Box]:
     """The first tile, the last, and one between that lies across the borders of any power-of-two tiling."""
     if 0 in shape:
         return []

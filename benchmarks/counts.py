@@ -1,16 +1,19 @@
 """The work in a workload: operations on the tensor cores, and bytes to and from memory."""
 
+import inspect
 import math
 from typing import Any
 
 import numpy as np
 
-from benchmarks.data import document_ids, positions
+from benchmarks.data import CACHED, cache_room, document_ids, positions
 from tilesched.autotune.workloads import Workload
 from tilesched.ir.dtypes import byte_count
 from tilesched.ir.signature import Signature
+from tilesched.schedules import OPERATORS
 
 MEMORY_BOUND = ("gated_activation", "rms_norm", "softmax")
+_MOST_STREAMED_ROWS = 64  # with more queries to a key, the products take about as long as reading the cache
 
 
 def _unmasked_pairs(p: dict[str, Any]) -> int:
@@ -25,6 +28,30 @@ def _unmasked_pairs(p: dict[str, Any]) -> int:
     return int(np.maximum(last - first + 1, 0).sum())
 
 
+def _options(workload: Workload) -> dict[str, Any]:
+    """With the declaration's defaults."""
+    (bound := inspect.signature(OPERATORS[workload.operator]).bind(**workload.parameters)).apply_defaults()
+    return bound.arguments
+
+
+def cache_dims(workload: Workload) -> tuple[int, int]:
+    """Of a key and of a value."""
+    p = _options(workload)
+    return p["dim"], p["value_dim"] or p["dim"]
+
+
+def _key_heads(workload: Workload) -> int:
+    p = workload.parameters
+    return 1 if workload.operator == "mla_decode" else int(p.get("kv_heads") or p["heads"])
+
+
+def is_memory_bound(workload: Workload) -> bool:
+    if workload.operator not in CACHED:
+        return workload.operator in MEMORY_BOUND
+    p = _options(workload)
+    return bool(p["heads"] // _key_heads(workload) * p["tokens"] <= _MOST_STREAMED_ROWS)
+
+
 def operations_of(workload: Workload) -> float:
     """Those of the products, by the usual count. It leaves out masked pairs, but not the zeros of a sparse matrix."""
     p = workload.parameters
@@ -32,6 +59,9 @@ def operations_of(workload: Workload) -> float:
         return 0.0
     if workload.operator == "attention":
         return float(2 * p["heads"] * _unmasked_pairs(p) * (p["dim"] + (p.get("value_dim") or p["dim"])))
+    if workload.operator in CACHED:
+        causal = p | {"length": p.get("tokens", 1), "kv_length": cache_room(p), "causal": True}
+        return float(2 * p["heads"] * _unmasked_pairs(causal) * sum(cache_dims(workload)))
     products = 2 if workload.operator == "gated_gemm" else p.get("batch", 1)
     return float(2 * products * p["m"] * p["n"] * p["k"])
 
@@ -39,3 +69,15 @@ def operations_of(workload: Workload) -> float:
 def bytes_of(signature: Signature) -> int:
     """Each input read once, and each output written once."""
     return sum(byte_count(math.prod(t.shape_at({})), t.dtype) for t in (*signature.inputs, *signature.outputs))
+
+
+def traffic_of(workload: Workload) -> int:
+    """As `bytes_of`, but attention to a cache counts Q, its outputs, and once each key and value that a query sees."""
+    signature = workload.declare().signature
+    if workload.operator not in CACHED:
+        return bytes_of(signature)
+    p, (dim, value_dim), queries = _options(workload), cache_dims(workload), signature.inputs[0]
+    keys = min(cache_room(p), p["window"] + p["tokens"] - 1) if p.get("window") else cache_room(p)
+    width = dim if workload.operator == "mla_decode" else dim + value_dim
+    cache = byte_count(p["batch"] * _key_heads(workload) * keys * width, queries.dtype)
+    return int(cache + sum(byte_count(math.prod(t.shape_at({})), t.dtype) for t in (queries, *signature.outputs)))

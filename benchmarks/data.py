@@ -1,4 +1,4 @@
-"""The seeded structure of a workload's inputs: documents, group sizes and sparsity."""
+"""The seeded structure of a workload's inputs: documents, group sizes, sparsity and pages."""
 
 from functools import lru_cache
 from itertools import combinations
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tilesched.autotune.workloads import Workload
 from tilesched.schedules.sparse_gemm import compress_2to4
 
+CACHED = ("decode", "mla_decode")
 _EVENNESS = 4.0  # the concentration of the Dirichlet distribution from which the groups get their shares
 
 
@@ -39,6 +40,24 @@ def kept_of_sparse(m: int, k: int) -> NDArray[np.bool_]:
     return patterns[np.random.default_rng(0).integers(len(patterns), size=(m, k // 4))].reshape(m, k)
 
 
+def cache_room(p: dict[str, Any]) -> int:
+    """The tokens that a sequence's part of the cache can hold: `length`, rounded up to whole pages."""
+    page = p.get("page") or 1
+    return int(-(-p["length"] // page) * page)
+
+
+def full_cache(p: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    """Every sequence at its full length, in shuffled pages."""
+    batch, arrays = p["batch"], {"lengths": np.full(p["batch"], cache_room(p), "int32")}
+    if p.get("page"):
+        slots = cache_room(p) // p["page"]
+        pages = np.random.default_rng(0).permutation(p.get("pages") or batch * slots)
+        arrays["table"] = np.resize(pages, (batch, slots)).astype("int32")
+    if p.get("query_lengths"):
+        arrays["query_lengths"] = np.full(batch, p.get("tokens", 1), "int32")
+    return arrays
+
+
 def fixed_inputs(workload: Workload) -> dict[str, NDArray[Any]]:
     """By name, the inputs for which random data would make no sense."""
     p, arrays = workload.parameters, dict[str, NDArray[Any]]()
@@ -46,6 +65,8 @@ def fixed_inputs(workload: Workload) -> dict[str, NDArray[Any]]:
         arrays["slopes"] = np.exp2(-8 * np.arange(1, p["heads"] + 1) / p["heads"]).astype("float32")
     if p.get("documents"):
         arrays["documents"] = document_ids(p)
+    if workload.operator in CACHED:
+        arrays |= full_cache(p)
     if workload.operator == "grouped_gemm":
         arrays["sizes"] = group_sizes(p)
     if workload.operator == "sparse_gemm":

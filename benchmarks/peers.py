@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention_peers, product_peers
-from benchmarks.counts import MEMORY_BOUND, bytes_of
+from benchmarks import attention_peers, decode_peers, product_peers
+from benchmarks.counts import MEMORY_BOUND, is_memory_bound, operations_of, traffic_of
+from benchmarks.data import CACHED
 from benchmarks.race import Peer
 from tilesched import TileschedError
 from tilesched.autotune.workloads import Workload
@@ -14,7 +15,7 @@ from tilesched.autotune.workloads import Workload
 
 def _copy(workload: Workload) -> dict[str, Peer]:
     """It reads and writes as many bytes in all as the workload, so the ratio is a share of the copy bandwidth."""
-    words = bytes_of(workload.declare().signature) // 2 // 4
+    words = traffic_of(workload) // 2 // 4
 
     def prepare(inputs: Sequence[Any]) -> list[Any]:
         return [torch.randn(words, device=inputs[0].device) for _ in ("source", "destination")]
@@ -26,12 +27,19 @@ def _copy(workload: Workload) -> dict[str, Peer]:
     return {name: Peer(way, prepare, expected=lambda pair: pair[0]) for name, way in ways.items()}
 
 
+def _latent(workload: Workload) -> dict[str, Peer]:
+    """PyTorch has no kernel for it, so it is held against the resource that bounds it."""
+    return _copy(workload) if is_memory_bound(workload) else product_peers.at_dense_rate(operations_of(workload))
+
+
 _MAKERS: dict[str, Callable[[Workload], dict[str, Peer]]] = {
     "attention": attention_peers.attention,
+    "decode": decode_peers.decode,
     "gated_gemm": product_peers.gated_gemm,
     "gemm": product_peers.gemm,
     "grouped_gemm": product_peers.grouped_gemm,
     "int4_gemm": product_peers.int4_gemm,
+    "mla_decode": _latent,
     "sparse_gemm": product_peers.sparse_gemm,
     **dict.fromkeys(MEMORY_BOUND, _copy),
 }
@@ -41,3 +49,8 @@ def peers_of(workload: Workload) -> dict[str, Peer]:
     if workload.operator not in _MAKERS:
         raise TileschedError(f"the benchmark has no peer for {workload.operator}.")
     return _MAKERS[workload.operator](workload)
+
+
+def formula_of(workload: Workload) -> Callable[[Sequence[Any]], Any] | None:
+    """The result from the inputs by PyTorch, for operators whose peers may do another job."""
+    return decode_peers.formula(workload) if workload.operator in CACHED else None

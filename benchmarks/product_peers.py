@@ -14,6 +14,7 @@ from tilesched import TileschedError
 from tilesched.autotune.workloads import Workload
 from tilesched.schedules.formats import Block, format_of, scale_blocks
 
+_DENSE_SIDE = 4096
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -49,6 +50,21 @@ def _compiled(function: Callable[..., Any]) -> Peer:
 
 def _uncompiled(function: Callable[..., Any], tf32: bool = False) -> dict[str, Peer]:
     return _through_both("eager PyTorch ({})", Peer(lambda operands, out: function(*operands), baseline=True), tf32)
+
+
+def at_dense_rate(operations: float) -> dict[str, Peer]:
+    """The time of so many operations at the library's rate on a large square product, in bfloat16."""
+
+    def prepare(inputs: Sequence[Any]) -> list[Any]:
+        return [torch.randn(_DENSE_SIDE, _DENSE_SIDE, device=inputs[0].device).bfloat16() for _ in "ABC"]
+
+    peer = Peer(
+        lambda x, out: _linear(x[:2], x[2]),
+        prepare,
+        expected=lambda x: x[0].float() @ x[1].float().mT,
+        share=operations / (2 * _DENSE_SIDE**3),
+    )
+    return _through_both(f"{{}}'s rate at {_DENSE_SIDE}^3", peer)
 
 
 def gemm(workload: Workload) -> dict[str, Peer]:

@@ -33,6 +33,8 @@ class Peer:
     """It races only if no other peer can."""
     expected: Callable[[Sequence[Any]], Any] | None = None
     """The right result for its operands, if that is not the kernel's."""
+    share: float = 1.0
+    """The kernel's work as a share of this peer's, by which the peer's time is multiplied."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,26 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def race(kernel: ts.Kernel, peers: Mapping[str, Peer], fixed: Mapping[str, NDArray[Any]] | None = None) -> Times:
-    """A peer is skipped if it refuses, cannot be captured, or gives another result. One must remain."""
+def _require_agreement(found: Any, right: Any, what: str) -> None:
+    if not (gap := float((found.float() - right).norm() / right.norm())) < _AGREEMENT:
+        raise ts.CheckError(f"{what} by {gap:.3g} in norm.")
+
+
+def race(
+    kernel: ts.Kernel,
+    peers: Mapping[str, Peer],
+    fixed: Mapping[str, NDArray[Any]] | None = None,
+    formula: Callable[[Sequence[Any]], Any] | None = None,
+) -> Times:
+    """A peer is skipped if it refuses, cannot be captured, or gives another result. One must remain.
+
+    The kernel's own result must agree with what `formula` makes of its inputs.
+    """
     signature = kernel.plan.signature
     sets = [new_arguments(signature, fixed or {}, "cuda") for _ in range(copies_to_rotate(bytes_of(signature)))]
     ours, works, skipped = kernel(*sets[0][0]).float(), {}, {}
+    if formula:
+        _require_agreement(ours, formula(sets[0][0]), "the kernel's result differs from PyTorch's")
 
     @cache
     def prepared(prepare: Callable[[Sequence[Any]], Sequence[Any]]) -> list[Arguments]:
@@ -104,8 +121,7 @@ def race(kernel: ts.Kernel, peers: Mapping[str, Peer], fixed: Mapping[str, NDArr
     def enter(name: str, peer: Peer) -> None:
         work = _work(peer, own := prepared(peer.prepare))
         right = peer.expected(own[0][0]) if peer.expected else ours
-        if not (gap := float((_replayed(work).float() - right).norm() / right.norm())) < _AGREEMENT:
-            raise ts.CheckError(f"its result differs by {gap:.3g} in norm.")
+        _require_agreement(_replayed(work), right, "its result differs")
         works[name] = work
 
     for baseline in (False, True):
@@ -120,4 +136,4 @@ def race(kernel: ts.Kernel, peers: Mapping[str, Peer], fixed: Mapping[str, NDArr
         raise ts.TileschedError("no peer can race. " + " ".join(f"{name}: {why}" for name, why in skipped.items()))
     own = _work(Peer(lambda inputs, out: kernel(*inputs, out=out)), sets)
     first, *others = _stopwatch().compare([own, *works.values()], ROUNDS, ROUND_SECONDS)
-    return Times(first, dict(zip(works, others, strict=True)), skipped)
+    return Times(first, {name: time * peers[name].share for name, time in zip(works, others, strict=True)}, skipped)

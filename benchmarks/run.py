@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import tilesched as ts
-from benchmarks.counts import bytes_of, operations_of
-from benchmarks.data import fixed_inputs
+from benchmarks.counts import is_memory_bound, operations_of, traffic_of
+from benchmarks.data import CACHED, fixed_inputs
 from tilesched.autotune.log import now, open_log, versions
 from tilesched.autotune.trials import Runner
 from tilesched.autotune.workloads import Workload, read_workloads
@@ -33,6 +33,8 @@ Kernels = Generator[Callable[[], ts.Kernel], None, None]
 
 def _steering(workload: Workload) -> dict[str, Any]:
     """The inputs that decide which work is done, so that tuning and checking must have them too."""
+    if workload.operator in CACHED:
+        return {}  # the tuner's own lengths are full for timing too, and uneven for checking
     return {name: array for name, array in fixed_inputs(workload).items() if array.dtype.kind != "f"}
 
 
@@ -65,12 +67,12 @@ def tuned_kernels(workloads: Sequence[Workload], log: Path, trials: int, more: b
 
 
 def measure(workload: Workload, kernel: ts.Kernel) -> dict[str, Any]:
-    from benchmarks.peers import peers_of  # with PyTorch, which the building processes do without
+    from benchmarks.peers import formula_of, peers_of  # with PyTorch, which the building processes do without
     from benchmarks.race import race
 
     signature, steering = kernel.plan.signature, _steering(workload)
     verdict = ts.check(kernel, *(steering.get(tensor.name) for tensor in signature.inputs))
-    times = race(kernel, peers := peers_of(workload), fixed_inputs(workload))
+    times = race(kernel, peers := peers_of(workload), fixed_inputs(workload), formula_of(workload))
     peer = min(times.peers, key=times.peers.__getitem__)
     return {
         "suite": workload.suite,
@@ -84,7 +86,8 @@ def measure(workload: Workload, kernel: ts.Kernel) -> dict[str, Any]:
         "settings": times.peers,
         "skipped": times.skipped,
         "tflops": operations_of(workload) / times.ours / 1e12,
-        "terabytes_a_second": bytes_of(signature) / times.ours / 1e12,
+        "terabytes_a_second": traffic_of(workload) / times.ours / 1e12,
+        "memory_bound": is_memory_bound(workload),
         "origin": kernel.origin,
         "choices": kernel.schedule.trace.choices,
         "evidence": verdict.evidence,
@@ -109,7 +112,8 @@ def table(rows: list[dict[str, Any]]) -> str:
         own = [row for row in rows if row["suite"] == suite]
         for r in own:
             name = r["name"] if _is_tuned(r) else f"{r['name']} (not tuned)"
-            rate = f"{r['tflops']:.0f}" if r["tflops"] else f"{r['terabytes_a_second']:.2f} TB/s"
+            in_bytes = r.get("memory_bound") or not r["tflops"]
+            rate = f"{r['terabytes_a_second']:.2f} TB/s" if in_bytes else f"{r['tflops']:.0f}"
             cells = f"{r['seconds'] * 1e6:.1f} | {rate} | {r['peer_seconds'] * 1e6:.1f} | {r['ratio']:.3f}"
             lines.append(f"| {name} | {cells} | {r['peer']}{', as a baseline' if r.get('baseline') else ''} |")
         mean = statistics.geometric_mean(r["ratio"] for r in own)

@@ -1,13 +1,15 @@
 """The benchmark: its log still gives schedules that build, and its peers do the same jobs as our declarations."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tilesched as ts
-from benchmarks.counts import bytes_of, operations_of
+from benchmarks.counts import bytes_of, is_memory_bound, operations_of, traffic_of
 from benchmarks.data import fixed_inputs
 from tests.support import build_quietly, by_rule
 from tilesched.autotune.log import ranked, read_log
@@ -62,7 +64,7 @@ def test_the_peers_compute_what_is_declared(operator, options, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda _: None)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace())  # the peers set its flags
     workload = Workload("", "", operator, {"m": 32, "n": 256, "k": 256} | options)
     signature = (declared := workload.declare()).signature
     inputs, out = new_arguments(signature, fixed_inputs(workload), "cpu")
@@ -72,6 +74,75 @@ def test_the_peers_compute_what_is_declared(operator, options, monkeypatch):
         if not name.startswith(("cuSPARSELt", "torch._scaled_mm")):
             found = peer.call(peer.prepare(inputs), out.zero_()).double().numpy()
             assert found.shape == right.shape and np.linalg.norm(found - right) < 0.01 * np.linalg.norm(right), name
+
+
+def test_a_cache_counts_once_and_only_where_a_query_sees_it():
+    named = {workload.name: workload for workload in WORKLOADS}
+    for name in ("llama8b-batch", "llama8b-paged"):
+        assert traffic_of(named[name]) == 2 * 2 * 16 * (8 * 8192 + 32) * 128
+        assert operations_of(named[name]) == 4 * 16 * 32 * 8192 * 128
+    few, many = named["deepseek-16-heads"], named["deepseek-128-heads"]
+    assert traffic_of(few) == 2 * 64 * (8192 * 576 + 16 * (576 + 512)) and is_memory_bound(few)
+    assert operations_of(many) == 2 * 64 * 128 * 4096 * (576 + 512) and not is_memory_bound(many)
+    window = Workload("", "", "decode", {"batch": 1, "heads": 1, "length": 99, "dim": 8, "tokens": 3, "window": 10})
+    assert (operations_of(window), traffic_of(window)) == (4 * 3 * 10 * 8, 2 * 2 * (12 + 3) * 8)
+
+
+CACHES = [
+    ("decode", {}),
+    ("decode", {"kv_heads": 2, "batch": 1, "scale": 0.3}),
+    ("decode", {"kv_heads": 2, "page": 16, "pages": 20}),
+    ("decode", {"kv_heads": 2, "page": 16, "layout": "blhd"}),
+    ("mla_decode", {"value_dim": 24, "page": 16}),
+    ("mla_decode", {"value_dim": 24, "heads": 40, "tokens": 2, "query_lengths": True}),
+]
+
+
+@pytest.mark.parametrize(("operator", "options"), CACHES, ids=str)
+def test_the_formula_and_the_peers_of_attention_to_a_cache(operator, options, monkeypatch):
+    """On the CPU, where PyTorch chooses the kernel."""
+    torch = pytest.importorskip("torch")
+    from benchmarks.peers import formula_of, peers_of
+    from benchmarks.race import new_arguments
+
+    monkeypatch.setattr("benchmarks.decode_peers.sdpa_kernel", lambda _: nullcontext())
+    monkeypatch.setattr("benchmarks.product_peers._DENSE_SIDE", 64)
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda _: None)
+    workload = Workload("", "", operator, {"batch": 3, "heads": 8, "length": 70, "dim": 32} | options)
+    signature = (declared := workload.declare()).signature
+    inputs, out = new_arguments(signature, fixed_inputs(workload), "cpu")
+    arrays = [x.double().numpy().astype(numpy_type(t.dtype)) for x, t in zip(inputs, signature.inputs, strict=True)]
+    result = torch.from_numpy(ts.interpret(declared, *arrays).astype("float32"))
+    pairs = {"formula": (formula_of(workload)(inputs), result)}
+    for name, peer in peers_of(workload).items():
+        operands = peer.prepare(inputs)
+        pairs[name] = peer.call(operands, out), peer.expected(operands) if peer.expected else result
+        assert peer.share == (operations_of(workload) / (2 * 64**3) if "rate" in name else 1)
+    assert len(pairs) > 2
+    for name, (found, right) in pairs.items():
+        assert found.shape == right.shape and (found - right).norm() < 0.01 * right.norm(), name
+
+
+def test_a_race_scales_a_peer_by_its_share_and_holds_the_kernel_to_the_formula(monkeypatch):
+    """On the CPU, with a stopwatch by which every call takes a second."""
+    torch = pytest.importorskip("torch")
+    from benchmarks import race
+
+    new_arguments, stopwatch = race.new_arguments, SimpleNamespace(compare=lambda works, *_: [1.0] * len(works))
+    monkeypatch.setattr(race, "new_arguments", lambda signature, fixed, _: new_arguments(signature, fixed, "cpu"))
+    monkeypatch.setattr(race, "copies_to_rotate", lambda _: 2)
+    monkeypatch.setattr(race, "_work", lambda peer, sets: lambda: peer.call(*sets[0]))
+    monkeypatch.setattr(race, "_replayed", lambda work: work())
+    monkeypatch.setattr(race, "_stopwatch", lambda: stopwatch)
+
+    def kernel(a, b):
+        return a @ b.mT
+
+    kernel.plan = SimpleNamespace(signature=gemm(8, 8, 8).signature)
+    peers = {"larger": race.Peer(lambda x, out: kernel(*x), share=0.25)}
+    assert race.race(kernel, peers, formula=lambda x: kernel(*x).float()) == race.Times(1.0, {"larger": 0.25}, {})
+    with pytest.raises(ts.CheckError, match="differs from PyTorch's"):
+        race.race(kernel, peers, formula=lambda x: torch.mm(*x).float())
 
 
 @pytest.mark.gpu

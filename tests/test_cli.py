@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 import tilesched as ts
+from tests.support import build_quietly
 from tilesched.autotune.cli import main
 from tilesched.autotune.console import out
 from tilesched.autotune.log import Record, append, read_log
@@ -16,7 +17,7 @@ from tilesched.autotune.operators import parse_sizes
 from tilesched.autotune.options import parse_duration, read_inputs
 from tilesched.autotune.progress import Progress
 from tilesched.autotune.tuner import Row
-from tilesched.schedules import gemm
+from tilesched.schedules import decode, gemm, mla_decode
 
 GEMM = "gemm --m 256 --n 256 --k=128 --dtype fp16 --target h100"
 USERS_FILE = """
@@ -67,6 +68,30 @@ def test_tune_then_emit_every_form_from_the_log(run, tmp_path):
     for _ in range(2):
         assert "predicted" in run("log best my.jsonl -o best.jsonl")
     assert (tmp_path / "best.jsonl").read_text() == (tmp_path / "my.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "declare"),
+    [
+        (
+            "decode --batch 2 --heads 8 --kv-heads 2 --length 256 --dim 64 --page 16",
+            lambda: decode(2, 8, 256, 64, kv_heads=2, page=16),
+        ),
+        (
+            "mla_decode --batch 2 --heads 16 --length 128 --page 64 --query-lengths",
+            lambda: mla_decode(2, 16, 128, page=64, query_lengths=True),
+        ),
+    ],
+    ids=["decode", "mla_decode"],
+)
+def test_tune_attention_to_a_cache(run, tmp_path, flags, declare):
+    assert "predicted, not measured" in run(f"tune {flags} --target h100 --trials 0")
+    (record,), operator = read_log("tuning.jsonl"), declare()
+    assert record.operator.key == operator.key
+    kernel = build_quietly(ts.Schedule(operator, "sm_90a").replay(record.trace))
+    run(f"emit {flags} --target h100 --log tuning.jsonl --as ptx -o k.ptx")
+    assert (tmp_path / "k.ptx").read_text().strip() == kernel.ptx.strip()
+    assert ts.check(kernel).evidence in ("assembled", "executed")
 
 
 def test_a_users_operator_and_rule(run, tmp_path):
