@@ -69,11 +69,22 @@ def bytes_of(view: View) -> range:
     if 0 in view.shape:
         return range(view.pointer, view.pointer)
     size = 1 if view.dtype in _PAIRS else size_of(view.dtype)
-    ends = [(extent - 1) * stride * size for extent, stride in zip(view.shape, view.strides, strict=True)]
-    return range(
-        view.pointer + sum(min(end, 0) for end in ends),
-        view.pointer + sum(max(end, 0) for end in ends) + size,
-    )
+    low = high = 0
+    for extent, stride in zip(view.shape, view.strides, strict=True):
+        if stride < 0:
+            low += (extent - 1) * stride
+        else:
+            high += (extent - 1) * stride
+    return range(view.pointer + low * size, view.pointer + (high + 1) * size)
+
+
+def overlaps_itself(view: View) -> bool:
+    reach = 1
+    for stride, extent in sorted((abs(s), e) for s, e in zip(view.strides, view.shape, strict=True) if e > 1):
+        if stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
 
 
 def check_memory(tensors: Sequence[Tensor], views: Sequence[View], inputs: int) -> None:
@@ -84,13 +95,10 @@ def check_memory(tensors: Sequence[Tensor], views: Sequence[View], inputs: int) 
             raise ArgumentError(f"{tensor.name} is not aligned to its elements of {size_of(view.dtype)} bytes.")
         if n < inputs or not (own := bytes_of(view)):
             continue
-        reach = 1
-        for stride, extent in sorted((abs(s), e) for s, e in zip(view.strides, view.shape, strict=True) if e > 1):
-            if stride < reach:
-                raise ArgumentError(
-                    f"The elements of the output {tensor.name} overlap one another (strides {view.strides})."
-                )
-            reach += stride * (extent - 1)
+        if overlaps_itself(view):
+            raise ArgumentError(
+                f"The elements of the output {tensor.name} overlap one another (strides {view.strides})."
+            )
         for other, theirs in zip(tensors[:n], map(bytes_of, views), strict=False):
             if theirs and own.start < theirs.stop and theirs.start < own.stop:
                 raise ArgumentError(

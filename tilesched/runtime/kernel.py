@@ -27,9 +27,10 @@ from tilesched.runtime.binding import (
 )
 from tilesched.runtime.launch import Function, Prepared
 from tilesched.runtime.memory import DeviceArray
-from tilesched.runtime.plan import Plan, Variant
-from tilesched.runtime.repeat import Checked, Repeats
+from tilesched.runtime.plan import Plan, Variant, address_of
+from tilesched.runtime.repeat import Key, Repeats
 from tilesched.runtime.report import Report
+from tilesched.runtime.resizing import Checked
 
 _REMEMBERED_CALLS = 256
 _SEQUENCES = (list, tuple)
@@ -47,7 +48,7 @@ class Kernel:
     def __init__(self, plan: Plan, schedule: Any = None, origin: str = "manual") -> None:
         self.plan, self.schedule, self.origin = plan, schedule, origin
         self._functions: dict[tuple[int, str], Function] = {}
-        self._repeats = Repeats()
+        self.repeats = Repeats(plan)
         self._bind = lru_cache(_REMEMBERED_CALLS)(self._bind_anew)
         self._choose = lru_cache(_REMEMBERED_CALLS)(self._choose_anew)
 
@@ -77,7 +78,7 @@ class Kernel:
         outputs = None if out is None else [*out] if isinstance(out, _SEQUENCES) else [out]
         arrays, key = inputs if outputs is None else (*inputs, *outputs), None
         if stream is None and (out is None or outputs):
-            result, key = self._repeats.call(arrays, len(inputs), scalars)
+            result, key = self.repeats.call(arrays, len(inputs), scalars)
             if result is not None:
                 return result
         signature = self.plan.signature
@@ -111,7 +112,7 @@ class Kernel:
         stream: Any,
         named: Named,
         wait: bool = False,
-        key: object = None,
+        key: Key | None = None,
     ) -> list[Any]:
         signature, arrays = self.plan.signature, [*inputs, *(outputs or ())]
         tensors = (*signature.inputs, *signature.outputs)
@@ -149,8 +150,9 @@ class Kernel:
             if variant and variant.workspaces:
                 prepared = self._launch_with_workspaces(variant, values := dict(values), device, handle)
             if variant and key is not None:
-                call = Checked((*tensors, *variant.workspaces), views, values, prepared, device)
-                self._repeats.remember(key, call, len(arrays))
+                views += [dense_view(t, values, values[address_of(t.name)]) for t in variant.workspaces]
+                call = Checked(variant, views, values, [launch.function for launch in prepared], device)
+                self.repeats.remember(key, call, dict(named))
             if wait or any(owner.waits for owner in libraries):
                 driver.call("cuStreamSynchronize", handle)
         return outputs

@@ -2,21 +2,27 @@
 
 import base64
 import ctypes
+from array import array
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from tilesched.errors import DeviceError
-from tilesched.ir.evaluate import evaluate
 from tilesched.ir.signature import Values
 from tilesched.runtime import driver
 from tilesched.runtime.architecture import Architecture
+from tilesched.runtime.formulas import formulas
 from tilesched.runtime.plan import Launch, Scalar, TensorMap, address_of
 
 _SLOT = 128  # bytes: the size of a tensor map, and enough alignment for one
+_REMEMBERED_GRIDS = 64
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy needs only the elements' size
+_INTEGERS: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64}
+
+Writer = Callable[[int, Values], None]
+"""Puts a parameter's value at an address."""
 
 
 class Function:
@@ -24,6 +30,20 @@ class Function:
 
     def __init__(self, launch: Launch, device: driver.Device, target: Architecture) -> None:
         api, self.launch = driver.api(), launch
+        self.configuration = lru_cache(_REMEMBERED_GRIDS)(self._configure)
+        self.clusters = formulas([launch.clusters])
+        self.writers = [(n, _writer(parameter)) for n, parameter in enumerate(launch.parameters) if parameter]
+        self.counts = [n for n, parameter in enumerate(launch.parameters) if parameter is None]
+        """The parameters that take the number of blocks."""
+        self.addresses: dict[str, list[tuple[int, bool]]] = {}
+        """For each tensor, the parameters that hold its address, and whether they are tensor maps."""
+        for n, parameter in enumerate(launch.parameters):
+            if isinstance(parameter, TensorMap):
+                self.addresses.setdefault(parameter.tensor, []).append((n, True))
+            elif parameter:
+                for variable in filter(lambda v: v.kind == "address", parameter.value.variables):
+                    assert parameter.value == variable
+                    self.addresses.setdefault(variable.name, []).append((n, False))
         # Never unloaded: a CUDA graph may hold the launch for longer than anyone holds the kernel.
         image = base64.b64decode(launch.cubin) if target.loads_on(device.capability) else launch.ptx.encode() + b"\0"
         module = driver.call("cuModuleLoadData", image)
@@ -38,7 +58,7 @@ class Function:
             )
             self.resident = each * device.multiprocessors
 
-    def configuration(self, clusters: int, stream: int) -> Any:
+    def _configure(self, clusters: int, stream: int) -> Any:
         api, launch = driver.api(), self.launch
         config, ids = api.CUlaunchConfig(), api.CUlaunchAttributeID
         config.gridDimX, config.gridDimY, config.gridDimZ = clusters * launch.cluster, 1, 1
@@ -60,36 +80,28 @@ class Prepared:
 
     def __init__(self, function: Function, values: Values, stream: int) -> None:
         launch, self.function = function.launch, function
-        clusters = int(evaluate(launch.clusters, values))
+        clusters = int(function.clusters(values)[0])
         self.clusters = min(clusters, max(function.resident, 1)) if launch.persistent else clusters
         self.config, self._launch = function.configuration(self.clusters, stream), driver.api().cuLaunchKernelEx
-        self.storage = np.zeros((len(launch.parameters) + 1) * _SLOT, "uint8")
-        first = self.storage.ctypes.data + -self.storage.ctypes.data % _SLOT
-        self.pointers = np.arange(len(launch.parameters) + 1, dtype="uint64") * _SLOT + first
-        for slot, parameter in self._slots():
-            if isinstance(parameter, TensorMap):
-                encoded = _encode(parameter, values)
-                ctypes.memmove(slot, encoded.getPtr(), _SLOT)
-            else:
-                scalar = (
-                    np.array(evaluate(parameter.value, values), parameter.dtype)
-                    if parameter
-                    else np.array(self.clusters * launch.cluster, "int32")
-                )
-                ctypes.memmove(slot, scalar.ctypes.data, scalar.nbytes)
-        self.address = self.pointers.ctypes.data
-
-    def _slots(self) -> Iterator[tuple[int, Scalar | TensorMap | None]]:
-        return zip(self.pointers.tolist(), self.function.launch.parameters if self.clusters else (), strict=False)
+        count = len(launch.parameters) + 1
+        self.storage = (ctypes.c_char * (count * _SLOT))()
+        self.first = first = -(-ctypes.addressof(self.storage) // _SLOT) * _SLOT
+        self.pointers = array("Q", range(first, first + count * _SLOT, _SLOT))
+        self.address = self.pointers.buffer_info()[0]
+        if self.clusters:
+            for n, write in function.writers:
+                write(first + n * _SLOT, values)
+            for n in function.counts:
+                ctypes.c_int32.from_address(first + n * _SLOT).value = self.clusters * launch.cluster
 
     def movers(self, tensor: str) -> Iterator[Callable[[int], Any]]:
         """Functions that put another address of `tensor` into the arguments. They give the driver's status, or None."""
         api = driver.api()
-        for slot, parameter in self._slots():
-            if isinstance(parameter, TensorMap) and parameter.tensor == tensor:
+        for n, is_map in self.function.addresses.get(tensor, ()):
+            slot = self.first + n * _SLOT
+            if is_map:
                 yield partial(api.cuTensorMapReplaceAddress, api.CUtensorMap(_ptr=slot))
-            elif isinstance(parameter, Scalar) and address_of(tensor) in parameter.value.variables:
-                assert parameter.value == address_of(tensor)
+            else:
                 yield partial(setattr, ctypes.c_uint64.from_address(slot), "value")
 
     def __call__(self) -> None:
@@ -97,22 +109,42 @@ class Prepared:
             raise DeviceError(f"cuLaunchKernelEx failed with {status.name}.")
 
 
-def _encode(recipe: TensorMap, values: Values) -> Any:
-    api = driver.api()
-    extents, strides = (
-        [api.cuuint64_t(int(evaluate(e, values))) for e in reversed(es)] for es in (recipe.extents, recipe.strides)
-    )
-    return driver.call(
-        "cuTensorMapEncodeTiled",
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[recipe.element]}"),
-        len(extents),
-        values[address_of(recipe.tensor)],
-        extents,
-        strides or [api.cuuint64_t(0)],
+def _writer(parameter: Scalar | TensorMap) -> Writer:
+    if isinstance(parameter, TensorMap):
+        return _map_writer(parameter)
+    value, integer = formulas([parameter.value]), _INTEGERS.get(parameter.dtype)
+
+    def write(slot: int, values: Values) -> None:
+        (number,) = value(values)
+        if integer and 0 <= number < 2**31:  # NumPy is slower, but refuses what does not fit
+            integer.from_address(slot).value = number
+        else:
+            ctypes.memmove(slot, data := np.array(number, parameter.dtype).tobytes(), len(data))
+
+    return write
+
+
+def _map_writer(recipe: TensorMap) -> Writer:
+    api, rank = driver.api(), len(recipe.extents)
+    address, numbers = address_of(recipe.tensor), formulas([*reversed(recipe.extents), *reversed(recipe.strides)])
+    element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[recipe.element]}")
+    fixed = (
         [api.cuuint32_t(extent) for extent in reversed(recipe.box)],
-        [api.cuuint32_t(1)] * len(extents),
+        [api.cuuint32_t(1)] * rank,
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{recipe.swizzle}B' if recipe.swizzle else 'NONE'}"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+
+    @lru_cache(1)  # a new size leaves most tensors as they were
+    def encode(pointer: int, *sizes: int) -> bytes:
+        wide = [api.cuuint64_t(int(size)) for size in sizes]
+        extents, strides = wide[:rank], wide[rank:] or [api.cuuint64_t(0)]
+        encoded = driver.call("cuTensorMapEncodeTiled", element, rank, pointer, extents, strides, *fixed)
+        return ctypes.string_at(encoded.getPtr(), _SLOT)
+
+    def write(slot: int, values: Values) -> None:
+        ctypes.memmove(slot, encode(values[address], *numbers(values)), _SLOT)
+
+    return write

@@ -1,16 +1,19 @@
 """A kernel as data: what to launch, and with which arguments, as expressions in the call's values."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import Expr, Var
 from tilesched.ir.signature import Signature, Tensor
 
 
+@cache
 def address_of(tensor: str) -> Var:
     return Var(tensor, "address", INDEX, 0, 2**62)
 
 
+@cache
 def stride_of(tensor: str, dimension: int) -> Var:
     """In elements."""
     return Var(f"{tensor}_stride{dimension}", "stride", INDEX, -(2**40), 2**40)

@@ -1,36 +1,27 @@
-"""The short way of a call on PyTorch tensors whose shapes and strides an earlier call has had checked."""
+"""The short way of a call on PyTorch tensors that are like those of an earlier call."""
 
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tilesched.errors import DeviceError
 from tilesched.ir.dtypes import size_of
-from tilesched.ir.signature import Tensor, Values
 from tilesched.runtime import driver
 from tilesched.runtime.arrays import View
 from tilesched.runtime.binding import bytes_of
 from tilesched.runtime.launch import Prepared
-from tilesched.runtime.plan import address_of
+from tilesched.runtime.plan import Plan
+from tilesched.runtime.resizing import Checked, Resizer
 
 _MOST_LAYOUTS = 1024
 _ALIGNMENT = 128  # bytes; no guard tells apart addresses that differ by a multiple of it
+_WORKSPACE_ALIGNMENT = 512  # bytes, as PyTorch would give each by itself
+_FACTS = 5  # of each tensor in a key
 
-
-@dataclass(frozen=True)
-class Checked:
-    """A call that has been made."""
-
-    tensors: Sequence[Tensor]
-    """Inputs, outputs, workspaces."""
-    views: Sequence[View]
-    """Of the inputs and outputs."""
-    values: Values
-    launches: Sequence[Prepared]
-    device: int
+Key = tuple[Any, ...]
+"""The number of inputs, the named values as text, and each tensor's shape, strides, dtype, device and negation."""
 
 
 def _shortcut(torch: Any, name: str) -> Any:
@@ -42,36 +33,61 @@ def _never(*arrays: Any) -> bool:
     return False
 
 
+def _matcher(torch: Any, arrays: Sequence[Any]) -> Callable[..., bool]:
+    """Whether tensors are like these in all but their addresses. Never, if one is given twice.
+
+    It ends the process on a tensor without strides.
+    """
+    if not (guards := _shortcut(torch, "TensorGuards")):
+        return _never
+    sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
+    check: Callable[..., bool] = guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return check
+
+
+def _span(view: View) -> tuple[int, int]:
+    """Its bytes, counted from its address."""
+    reached = bytes_of(view)
+    return reached.start - view.pointer, reached.stop - view.pointer
+
+
 class _Layout:
     """The launches of a call, whose arguments are rewritten in place for each repetition.
 
-    `given` of the call's tensors come from the caller. The rest are allocated.
+    The tensors in its key come from the caller. The rest are allocated, all workspaces as one.
     """
 
-    def __init__(self, key: Any, call: Checked, given: int) -> None:
-        torch, api = sys.modules["torch"], driver.api()
-        inputs, self.scalars, *_ = self.key = key
-        self.torch, self.ordinal, self.inputs, self.given = torch, call.device, inputs, given
+    def __init__(self, key: Key, plan: Plan, call: Checked) -> None:
+        torch, api, signature = sys.modules["torch"], driver.api(), plan.signature
+        self.key, self.inputs, self.scalars, self.given = key, key[0], key[1], len(key) // _FACTS
+        self.torch, self.ordinal = torch, call.device
         self.matches: Callable[..., bool] = _never
         self.misses, self.lock, self.context = 0, threading.Lock(), int(driver.primary_context(call.device))
         self.launch, self.current_context = api.cuLaunchKernelEx, api.cuCtxGetCurrent
         self.current_device, self.current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         self.empty_here = _shortcut(torch, "_empty_strided_cuda")
-        self.launches = [Prepared(launch.function, call.values, 0) for launch in call.launches if launch.clusters]
+        self.launches = [p for function in call.functions if (p := Prepared(function, call.values, 0)).clusters]
         self._use_stream(0)
-        self.pointers = [call.values[address_of(tensor.name)] for tensor in call.tensors]
-        self.movers = [[move for launch in self.launches for move in launch.movers(t.name)] for t in call.tensors]
-        spans = [bytes_of(view._replace(pointer=0)) for view in call.views[:given]]
+        self.pointers = [view.pointer for view in call.views]
+        self.movers = [
+            [move for launch in self.launches for move in launch.movers(tensor.name)]
+            for tensor in (*signature.inputs, *signature.outputs, *call.variant.workspaces)
+        ]
+        public = self.inputs + len(signature.outputs)
+        spans = [_span(view) for view in call.views[:public]] if self.given == public else []
         self.clashes = [
-            (n, other, spans[other].start - spans[n].stop, spans[other].stop - spans[n].start)
-            for n in range(inputs, given)
+            (n, other, spans[other][0] - spans[n][1], spans[other][1] - spans[n][0])
+            for n in range(self.inputs, self.given)
             for other in range(n)
         ]
         """An output, another array, and the distances from the second's address between which they overlap."""
-        sizes = (math.prod(t.shape_at(call.values)) * size_of(t.dtype) for t in call.tensors[len(call.views) :])
-        self.allocations = [(view.shape, view.strides, getattr(torch, view.dtype)) for view in call.views[given:]]
-        self.allocations += [((int(size),), (1,), torch.uint8) for size in sizes]
-        self.results = slice(inputs, len(call.views)) if len(call.views) > inputs + 1 else None
+        self.allocations = [(v.shape, v.strides, getattr(torch, v.dtype)) for v in call.views[self.given : public]]
+        self.offsets, end = [], 0
+        for view in call.views[public:]:
+            self.offsets.append(end)
+            end += -(-math.prod(view.shape) * size_of(view.dtype) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        self.workspace = (end,), (1,), torch.uint8
+        self.results = slice(self.inputs, public) if public > self.inputs + 1 else None
 
     def missed(self, arrays: Sequence[Any]) -> None:
         """`matches` failed on arrays of this layout, as it does after a change of mode or of `requires_grad`.
@@ -79,29 +95,36 @@ class _Layout:
         It is renewed ever more rarely, since some calls never pass: those that give one tensor twice.
         """
         self.misses += 1
-        if self.misses.bit_count() == 1 and (guards := _shortcut(self.torch, "TensorGuards")):
-            sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
-            self.matches = guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        if self.misses.bit_count() == 1:
+            self.matches = _matcher(self.torch, arrays)
 
     def run(self, given: Sequence[Any]) -> Any:
         arrays = [*given]
-        for shape, strides, dtype in self.allocations:
-            if self.empty_here and self.current_device() == self.ordinal:
-                arrays.append(self.empty_here(shape, strides, dtype))
-            else:
-                arrays.append(self.torch.empty(shape, dtype=dtype, device=self.ordinal))
+        for allocation in self.allocations:
+            arrays.append(self.empty(*allocation))
         pointers = [array.data_ptr() for array in arrays]
         for n, other, low, high in self.clashes:
             if low < pointers[n] - pointers[other] < high:
                 return None
-        if int(self.current_context()[1]) == self.context:
-            launched = self._launch(pointers)
-        else:
-            with driver.using(self.ordinal):
-                launched = self._launch(pointers)
-        if not launched:
+        if not self.start(pointers):
             return None
         return tuple(arrays[self.results]) if self.results else arrays[self.inputs]
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        if self.empty_here and self.current_device() == self.ordinal:
+            return self.empty_here(shape, strides, dtype)
+        return self.torch.empty_strided(shape, strides, dtype=dtype, device=self.ordinal)
+
+    def start(self, pointers: list[int]) -> bool:
+        """Launch on these inputs and outputs, unless one is aligned otherwise than was checked."""
+        if self.offsets:
+            workspace = self.empty(*self.workspace)  # must outlive the launches; then it returns in stream order
+            first = workspace.data_ptr()
+            pointers += [first + offset for offset in self.offsets]
+        if int(self.current_context()[1]) == self.context:
+            return self._launch(pointers)
+        with driver.using(self.ordinal):
+            return self._launch(pointers)
 
     def _use_stream(self, stream: int) -> None:
         self.calls = [
@@ -132,20 +155,22 @@ class _Layout:
 class Repeats:
     """One kernel's. Threads and streams can share it."""
 
-    def __init__(self) -> None:
-        self._layouts: dict[object, _Layout] = {}
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._layouts: dict[Key, _Layout] = {}
+        self._resizers: dict[object, Resizer] = {}
         self._last: _Layout | None = None
         self._strided: object = None
         self._types: tuple[type, ...] = ()
 
-    def call(self, arrays: Sequence[Any], inputs: int, scalars: dict[str, Any]) -> tuple[Any, object]:
+    def call(self, arrays: Sequence[Any], inputs: int, scalars: dict[str, Any]) -> tuple[Any, Key | None]:
         """The results, or None if the call must go the long way; and the key under which to `remember` it.
 
         The key holds all that the checks look at but addresses. Only ordinary PyTorch tensors have one.
         """
         if not self._types and (torch := sys.modules.get("torch")):
             self._strided, self._types = torch.strided, (torch.Tensor, torch.nn.Parameter)
-        for array in arrays:  # before `matches`, which ends the process on a tensor without strides
+        for array in arrays:
             if type(array) not in self._types or array.layout is not self._strided or array.is_nested:
                 return None, None
         last, text = self._last, repr(scalars) if scalars else ""
@@ -157,17 +182,64 @@ class Repeats:
             and last.matches(*arrays)
         ):
             return last.run(arrays), last.key
-        parts: list[object] = [inputs, text]
-        for array in arrays:
-            parts += array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
-        if (layout := self._layouts.get(key := tuple(parts))) is None:
+        key = _key(arrays, inputs, text)
+        if (layout := self._layouts.get(key) or self._resized(key)) is None:
             return None, key if inputs else None
         if layout is last:
             layout.missed(arrays)
         self._last = layout
         return layout.run(arrays), key
 
-    def remember(self, key: object, call: Checked, given: int) -> None:
+    def remember(self, key: Key, call: Checked, named: Collection[str]) -> None:
+        if len(self._resizers) >= _MOST_LAYOUTS:
+            self._resizers = {}
+        self._resizers.setdefault(_kind(key), Resizer(self._plan, named)).remember(call)
+        self._last = self._add(key, call)
+
+    def repeater(self, called: Sequence[Any], inputs: Sequence[Any], result: Any) -> Callable[..., Any] | None:
+        """A function that repeats a call on other tensors like `inputs`, and gives None for any that are not.
+
+        It is for a caller with checks and reshaping of its own, which it can then skip. `called` are the tensors that
+        the kernel had, with the one output if that was given. The caller's `inputs` and `result` must be views of
+        those and of the output, and the result a new, dense array in some order of its dimensions.
+        """
+        count, types, strided = len(inputs), self._types, self._strided
+        layout = self._layouts.get(_key(called, count, ""))
+        if layout is None or any(a.data_ptr() != b.data_ptr() for a, b in zip(called, inputs, strict=False)):
+            return None
+        matches, allocation = _matcher(layout.torch, inputs), (tuple(result.shape), result.stride(), result.dtype)
+
+        def repeat(*arrays: Any) -> Any:
+            for array in arrays:
+                if type(array) not in types or array.layout is not strided or array.is_nested:
+                    return None
+            if len(arrays) != count or not matches(*arrays):
+                return None
+            output = layout.empty(*allocation)
+            return output if layout.start([array.data_ptr() for array in (*arrays, output)]) else None
+
+        return repeat
+
+    def _resized(self, key: Key) -> _Layout | None:
+        if (resizer := self._resizers.get(_kind(key))) is None:
+            return None
+        call = resizer.resized(key[2::_FACTS], key[3::_FACTS])
+        return self._add(key, call) if call else None
+
+    def _add(self, key: Key, call: Checked) -> _Layout:
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts = {}
-        self._layouts[key] = self._last = _Layout(key, call, given)
+        self._layouts[key] = layout = _Layout(key, self._plan, call)
+        return layout
+
+
+def _key(arrays: Sequence[Any], inputs: int, scalars: str) -> Key:
+    parts: list[object] = [inputs, scalars]
+    for array in arrays:
+        parts += array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
+    return tuple(parts)
+
+
+def _kind(key: Key) -> object:
+    """The key, with ranks in place of shapes and strides."""
+    return key[:2], tuple(map(len, key[2::_FACTS])), key[4::_FACTS], key[5::_FACTS], key[6::_FACTS]
