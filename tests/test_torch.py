@@ -30,6 +30,7 @@ class Interpreted:
     def __init__(self, operator):
         self.operator, self.calls = operator, []
         self.plan = SimpleNamespace(name=operator.name, signature=operator.signature, target="sm_90a")
+        self.repeats = SimpleNamespace(repeater=lambda *_: None)
 
     def __call__(self, *inputs, out=None, **scalars):
         self.calls.append((*inputs, out))
@@ -201,7 +202,7 @@ def test_a_swapped_llama_is_right_at_other_sizes_and_can_be_undone(on_cpu):
         assert {k: v.data_ptr() for k, v in model.state_dict().items()} == {k: v.data_ptr() for k, v in state.items()}
         assert inspect.signature(model.forward) == parameters
         model.generate(tokens[:1], max_new_tokens=2, min_new_tokens=2)
-        assert "there is no kernel attention_float16_h4_kv2_d8_cross" in str(swapped)
+        assert "there is no kernel attention_float16_h4_kv2_d8_decode" in str(swapped)
         with pytest.raises(ts.ArgumentError, match="swapped already"):
             swap(model, kernels)
     before = calls(kernels)

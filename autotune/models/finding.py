@@ -16,6 +16,7 @@ import tilesched as ts
 from tilesched.autotune.files import PathLike, located, reporting
 from tilesched.autotune.models.gating import call_obstacle, gated_layer, only_input
 from tilesched.autotune.models.layers import (
+    SDPA,
     Attention,
     AttentionCall,
     Gated,
@@ -142,7 +143,7 @@ class _Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.found = found
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is SDPA:
             self._note(AttentionCall(*args, **(kwargs or {})))
         elif function is torch.nn.functional.multi_head_attention_forward:
             self.found.skipped["MultiheadAttention: it calls its layers out of sight"] += 1
@@ -152,8 +153,8 @@ class _Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if reason := attention_obstacle(call):
             self.found.skipped[f"attention: {reason}"] += 1
             return
-        layer, point = Attention.of(call), {"batch": call.query.shape[0], "length": call.query.shape[2]}
-        self.found.calls.setdefault(layer, []).append(point | ({"kv_length": call.key.shape[2]} if layer.cross else {}))
+        layer = Attention.of(call)
+        self.found.calls.setdefault(layer, []).append(layer.point(call))
 
 
 def _sizes(points: list[Point]) -> dict[str, list[int]]:

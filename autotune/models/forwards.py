@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
-from types import MethodType
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from tilesched.runtime.kernel import Kernel
 from tilesched.torch.operators import refuse_gradients, register
 
 _WRONG_DEVICE = "its tensors are not on a GPU of the kernel's target"
+_MOST_SHORTCUTS = 256
 
 
 def devices_of(kernel: Kernel) -> tuple[torch.device, ...]:
@@ -30,28 +30,61 @@ def devices_of(kernel: Kernel) -> tuple[torch.device, ...]:
     return tuple(torch.device("cuda", n) for n in gpus if target.runs_on(torch.cuda.get_device_capability(n)))
 
 
+class _Shortcut:
+    """Repeats a layer's last call on tensors that differ only in their addresses, with no checks or reshaping.
+
+    Call it with torch functions disabled, or a mode would see every access to a tensor.
+    """
+
+    def __init__(self, name: str, kernel: Kernel, served: Counter[str]) -> None:
+        self.name, self.kernel, self.served = name, kernel, served
+        self.repeat: Callable[..., Any] | None = None
+
+    def __call__(self, *tensors: Any) -> Any:
+        """None if the call needs its checks."""
+        if (repeat := self.repeat) is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+            return None
+        if (result := repeat(*tensors)) is not None:
+            self.served[self.name] += 1
+        return result
+
+    def learn(self, called: Sequence[Any], tensors: Sequence[Any], result: Any) -> None:
+        if not torch.is_grad_enabled():
+            self.repeat = self.kernel.repeats.repeater(called, tensors, result)
+
+    def multiply(self, layer: Linear | Gated, x: torch.Tensor, *parameters: torch.Tensor) -> Any:
+        """The long way, for a product without an obstacle."""
+        refuse_gradients(self.name, x, *parameters)
+        self.served[self.name] += 1
+        result = self.kernel(rows := x.reshape(-1, layer.k), *parameters).view(*x.shape[:-1], layer.n)
+        self.learn((rows, *parameters), (x, *parameters), result)
+        return result
+
+
+def _traced_product(operator: Any, layer: Linear | Gated, x: torch.Tensor, *parameters: torch.Tensor) -> Any:
+    return operator(x.reshape(-1, layer.k), *parameters).view(*x.shape[:-1], layer.n)
+
+
 def linear_forward(layer: Linear, kernel: Kernel, served: Counter[str], missed: Counter[str]) -> Callable[..., Any]:
     """A `forward` for `torch.nn.Linear`. It reads the module's parameters at each call."""
     name, operator, devices = layer.name, register(kernel), devices_of(kernel)
-
-    def multiply(call: Callable[..., Any], x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        a = x.reshape(-1, layer.k)
-        return (call(a, weight) if bias is None else call(a, weight, bias)).view(*x.shape[:-1], layer.n)
+    shortcut = _Shortcut(name, kernel, served)
 
     def obstacle(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> str | None:
         return linear_obstacle(layer, x, weight, bias) or (None if x.device in devices else _WRONG_DEVICE)
 
     def forward(self: torch.nn.Linear, input: torch.Tensor) -> Any:
         weight, bias = self.weight, self.bias
+        tensors = (input, weight) if bias is None else (input, weight, bias)
         if torch.compiler.is_compiling():
             if obstacle(input, weight, bias) is None:
-                return multiply(operator, input, weight, bias)
+                return _traced_product(operator, layer, *tensors)
         else:
-            with torch._C.DisableTorchFunction():  # or Attending would see every access to a tensor
+            with torch._C.DisableTorchFunction():
+                if (result := shortcut(*tensors)) is not None:
+                    return result
                 if (reason := obstacle(input, weight, bias)) is None:
-                    refuse_gradients(name, input, weight, weight if bias is None else bias)
-                    served[name] += 1
-                    return multiply(kernel, input, weight, bias)
+                    return shortcut.multiply(layer, *tensors)
             missed[f"{name}: {reason}"] += 1
         return torch.nn.functional.linear(input, weight, bias)
 
@@ -63,33 +96,35 @@ def gated_forward(
 ) -> Callable[..., Any]:
     """A `forward` for a gated MLP. It runs the module's own whenever the trace or the kernel does not fit."""
     name, operator, devices, own = layer.name, register(kernel), devices_of(kernel), type(module).forward
+    shortcut = _Shortcut(name, kernel, served)
 
-    def obstacle(self: torch.nn.Module, x: Any) -> str | None:
-        return (
-            state_obstacle(self, traced)
-            or call_obstacle(layer, x, getattr(self, traced.gate), getattr(self, traced.up))
-            or (None if x.device in devices else _WRONG_DEVICE)
-        )
+    def obstacle(x: Any, gate: torch.nn.Linear, up: torch.nn.Linear) -> str | None:
+        return call_obstacle(layer, x, gate, up) or (None if x.device in devices else _WRONG_DEVICE)
 
-    def multiply(self: torch.nn.Module, x: Any) -> Any:
-        gate, up = getattr(self, traced.gate).weight, getattr(self, traced.up).weight
-        call = operator
-        if not torch.compiler.is_compiling():
-            refuse_gradients(name, x, gate, up)
-            served[name] += 1
-            call = kernel
-        return call(x.reshape(-1, layer.k), gate, up).view(*x.shape[:-1], layer.n)
+    def traced_product(self: torch.nn.Module, x: Any) -> Any:
+        if state_obstacle(self, traced):
+            return None
+        gate, up = getattr(self, traced.gate), getattr(self, traced.up)
+        return None if obstacle(x, gate, up) else _traced_product(operator, layer, x, gate.weight, up.weight)
+
+    def product(self: torch.nn.Module, x: Any) -> Any:
+        if not (reason := state_obstacle(self, traced)):
+            gate, up = getattr(self, traced.gate), getattr(self, traced.up)
+            if gate.bias is None and up.bias is None and (result := shortcut(x, gate.weight, up.weight)) is not None:
+                return result
+            if not (reason := obstacle(x, gate, up)):
+                return shortcut.multiply(layer, x, gate.weight, up.weight)
+        missed[f"{name}: {reason}"] += 1
+        return None
 
     @wraps(own)
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         x = only_input(args, kwargs)
         if torch.compiler.is_compiling():
-            result = None if obstacle(self, x) else multiply(self, x)
+            result = traced_product(self, x)
         else:
             with torch._C.DisableTorchFunction():
-                result = None if (reason := obstacle(self, x)) else multiply(self, x)
-            if reason:
-                missed[f"{name}: {reason}"] += 1
+                result = product(self, x)
         if result is None:
             return own(self, *args, **kwargs)
         for path in traced.tail:
@@ -99,25 +134,25 @@ def gated_forward(
     return forward
 
 
-class Attending(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """While it is entered, kernels serve this thread's calls of `scaled_dot_product_attention`."""
+class Attending:
+    """Serves calls of `scaled_dot_product_attention`, with the most special kernel that fits each."""
 
     def __init__(self, kernels: Sequence[tuple[Attention, Kernel]], served: Counter[str], missed: Counter[str]) -> None:
-        super().__init__()
         self.served, self.missed = served, missed
         self.choices = [
             (layer, layer.name, kernel, register(kernel, _like_query), devices_of(kernel))
-            for layer, kernel in sorted(kernels, key=lambda pair: pair[0].cross)
+            for layer, kernel in sorted(kernels, key=lambda pair: (not pair[0].decode, pair[0].cross))
         ]
+        self.shortcuts: dict[tuple[Any, ...], _Shortcut] = {}
+        """By the arguments after the mask."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            result = self._attend(AttentionCall(*args, **(kwargs or {})))
-            if result is not None:
-                return result
-        elif function is torch.Tensor.unflatten:  # torch.compile cannot trace this method from within a mode
-            function = torch.unflatten
-        return function(*args, **(kwargs or {}))
+    def serve(self, call: AttentionCall) -> torch.Tensor | None:
+        if torch.compiler.is_compiling():
+            return self._attend(call)
+        with torch._C.DisableTorchFunction():
+            shortcut = self.shortcuts.get(call[4:]) if call.attn_mask is None else None
+            result = shortcut(call.query, call.key, call.value) if shortcut else None
+            return self._attend(call) if result is None else result
 
     def _attend(self, call: AttentionCall) -> torch.Tensor | None:
         reason = attention_obstacle(call)
@@ -132,24 +167,19 @@ class Attending(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return operator(q, k, v)
             refuse_gradients(name, q, k, v)
             self.served[name] += 1
-            return kernel(q, k, v, out=_like_query(q, k, v))
+            result = kernel(q, k, v, out=_like_query(q, k, v))
+            self._learn(_Shortcut(name, kernel, self.served), call, result)
+            return result
         if not torch.compiler.is_compiling():
             self.missed[f"attention: {reason or f'there is no kernel {Attention.of(call).name}'}"] += 1
         return None
 
-
-def attending_forward(module: torch.nn.Module, mode: Attending) -> Callable[..., Any]:
-    """A `forward` that runs the module's present one in `mode`. It keeps the signature, which callers inspect."""
-    present = module.forward
-    is_method = isinstance(present, MethodType) and present.__self__ is module
-    function = present.__func__ if is_method else lambda _, *args, **kwargs: present(*args, **kwargs)
-
-    @wraps(function if is_method else type(module).forward)
-    def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with mode:
-            return function(self, *args, **kwargs)
-
-    return forward
+    def _learn(self, shortcut: _Shortcut, call: AttentionCall, result: torch.Tensor) -> None:
+        if len(self.shortcuts) >= _MOST_SHORTCUTS:
+            self.shortcuts = {}
+        if not any(isinstance(option, torch.Tensor) for option in call[4:]):  # which could change in place
+            shortcut.learn((*call[:3], result), call[:3], result)
+            self.shortcuts[call[4:]] = shortcut
 
 
 def _like_query(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,8 @@ import torch
 from tilesched.torch.shapes import dtype_name
 
 DTYPES = (torch.bfloat16, torch.float16)
+SDPA = torch._C._nn.scaled_dot_product_attention
+"""PyTorch's own, whatever `torch.nn.functional` holds under that name."""
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
@@ -20,7 +22,8 @@ ACTIVATIONS = {
 """Those of `gated_gemm`."""
 _SCALE_TOLERANCE = 1e-7  # relative; a kernel holds its scale in float32
 _ATTENTION_NAME = re.compile(
-    r"attention_(bfloat16|float16)_h(\d+)_kv(\d+)_d(\d+)(?:_v(\d+))?(_causal)?(_cross)?(?:_scale(\d[\d.]*(?:e[-+]\d+)?))?"
+    r"attention_(bfloat16|float16)_h(\d+)_kv(\d+)_d(\d+)(?:_v(\d+))?(_causal)?(_cross|_decode)?"
+    r"(?:_scale(\d[\d.]*(?:e[-+]\d+)?))?"
 )
 
 
@@ -147,6 +150,8 @@ class Attention:
     """There may be more or fewer keys than queries."""
     scale: float | None
     """None for the usual one."""
+    decode: bool = False
+    """There is one query, which sees every key. It implies `cross`."""
 
     operator = "attention"
 
@@ -154,7 +159,9 @@ class Attention:
     def of(call: AttentionCall) -> "Attention":
         (_, heads, length, dim), (_, kv_heads, kv_length, value_dim) = call.query.shape, call.value.shape
         scale = None if call.scale is None or _close(call.scale, dim**-0.5) else float(call.scale)
-        return Attention(call.query.dtype, heads, kv_heads, dim, value_dim, call.is_causal, length != kv_length, scale)
+        decode = length == 1 and not call.is_causal
+        cross = decode or length != kv_length
+        return Attention(call.query.dtype, heads, kv_heads, dim, value_dim, call.is_causal, cross, scale, decode)
 
     @staticmethod
     def named(name: str) -> "Attention | None":
@@ -162,7 +169,8 @@ class Attention:
             return None
         dtype, heads, kv_heads, dim, value_dim, causal, cross, scale = match.groups()
         sizes = int(heads), int(kv_heads), int(dim), int(value_dim or dim)
-        return Attention(getattr(torch, dtype), *sizes, bool(causal), bool(cross), float(scale) if scale else None)
+        factor = float(scale) if scale else None
+        return Attention(getattr(torch, dtype), *sizes, bool(causal), bool(cross), factor, cross == "_decode")
 
     @property
     def name(self) -> str:
@@ -170,7 +178,7 @@ class Attention:
             f"attention_{dtype_name(self.dtype)}_h{self.heads}_kv{self.kv_heads}_d{self.dim}"
             + f"_v{self.value_dim}" * (self.value_dim != self.dim)
             + "_causal" * self.causal
-            + "_cross" * self.cross
+            + ("_decode" if self.decode else "_cross" * self.cross)
             + f"_scale{self.scale}" * (self.scale is not None)
         )
 
@@ -179,7 +187,7 @@ class Attention:
         options = {
             "batch": "batch",
             "heads": self.heads,
-            "length": "length",
+            "length": 1 if self.decode else "length",
             "dim": self.dim,
             "kv_heads": self.kv_heads,
             "kv_length": "kv_length" if self.cross else None,
@@ -192,10 +200,15 @@ class Attention:
 
     @property
     def tensors(self) -> list[str]:
-        queries = f"{dtype_name(self.dtype)}[batch, {self.heads}, length"
+        queries = f"{dtype_name(self.dtype)}[batch, {self.heads}, {1 if self.decode else 'length'}"
         keys = f"{dtype_name(self.dtype)}[batch, {self.kv_heads}, {'kv_length' if self.cross else 'length'}"
         d, e = self.dim, self.value_dim
         return [f"Q: {queries}, {d}]", f"K: {keys}, {d}]", f"V: {keys}, {e}]", f"O: {queries}, {e}]"]
+
+    def point(self, call: AttentionCall) -> dict[str, int]:
+        """The values of the kernel's symbolic extents in a call that it serves."""
+        sizes = {"batch": call.query.shape[0], "length": call.query.shape[2], "kv_length": call.key.shape[2]}
+        return {name: size for name, size in sizes.items() if self.parameters.get(name) == name}
 
     def serves(self, call: AttentionCall) -> bool:
         """For a call without an obstacle, whose sizes may be symbolic."""
@@ -206,6 +219,7 @@ class Attention:
             and (heads, kv_heads, dim, value_dim) == (self.heads, self.kv_heads, self.dim, self.value_dim)
             and call.is_causal == self.causal
             and (self.cross or length == kv_length)
+            and (not self.decode or length == 1)
             and _close(call.scale or usual, self.scale or usual)
         )
 
@@ -218,10 +232,11 @@ def _close(a: float, b: float) -> bool:
 
 
 def _tensor_obstacle(*tensors: torch.Tensor) -> str | None:
-    dtype, device = tensors[0].dtype, tensors[0].device
     for tensor in tensors:
         if type(tensor) not in PLAIN or tensor.is_nested or tensor.layout != torch.strided:
             return "a tensor is nested, sparse or of a subclass"
+    dtype, device = tensors[0].dtype, tensors[0].device
+    for tensor in tensors:
         if tensor.dtype != dtype or dtype not in DTYPES:
             return "its tensors are not all bfloat16 or all float16"
         if tensor.device != device:

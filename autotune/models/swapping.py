@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from tilesched.autotune.models.forwards import Attending, attending_forward, gated_forward, linear_forward
+from tilesched.autotune.models.catching import catching_forward
+from tilesched.autotune.models.forwards import Attending, gated_forward, linear_forward
 from tilesched.autotune.models.gating import MARK, gated_layer
 from tilesched.autotune.models.layers import Attention, Gated, Layer, Linear, module_obstacle
 from tilesched.autotune.models.tracing import trace
@@ -102,11 +103,11 @@ def swap(model: torch.nn.Module, kernels: Mapping[str, Kernel]) -> Swap:
         else:
             attention.append((wanted, kernels[wanted.name]))
             done.attention.append(wanted.name)
-    mode = Attending(attention, done.served, done.missed)
+    attending = Attending(attention, done.served, done.missed)
     for module, forward in forwards:  # only now, so that an error above leaves the model as it was
         done._replace(module, forward)
     if attention:
-        done._replace(model, attending_forward(model, mode))
+        done._replace(model, catching_forward(model, attending.serve))
     elif not forwards:
         reason = next(iter(done.left.values()), "it has no linear layer")
         warnings.warn(f"No kernel fits the model: {reason}.", TileschedWarning, stacklevel=2)
