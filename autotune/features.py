@@ -22,6 +22,7 @@ from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.groups import typical_trips
 
 _UNKNOWN_EXTENT = 1024  # for one that is read from a tensor
+_LONGEST_KNOWN = 2**20
 _MOST_DEALT = 1 << 16
 _STEPS_A_TILE = 1  # what starting and finishing a tile costs, in steps of its loop
 
@@ -133,9 +134,11 @@ class _Counter:
     def number(self, e: Expr) -> int:
         if isinstance(e, Const):
             return int(e.value)
-        if loads(e) or not e.variables <= self.values.keys():
+        if not e.variables <= self.values.keys() or (loads(e) and e.low >= 0 and e.high < _LONGEST_KNOWN):
             return min(e.high, _UNKNOWN_EXTENT) if e.low < 0 or e.high > 2**30 else e.high
-        return int(evaluate(e, self.values))
+        # A length that is read from a tensor is taken to fill its room.
+        full = int(evaluate(rewrite_loads(e, lambda x: const(min(x.high, 2**40), x.dtype)), self.values))
+        return full if not loads(e) or 0 < full < _LONGEST_KNOWN else min(e.high, _UNKNOWN_EXTENT)
 
     def balance(self, loop: For) -> None:
         """Deal out tiles whose `loop` differs in length, in the order in which blocks take them."""

@@ -5,15 +5,28 @@ into their registers, and store their results from there.
 """
 
 from tilesched.arch.common.fragments import WARP_ROWS
+from tilesched.arch.sm80 import cp_async
+from tilesched.ir.layout import WARP_SIZE
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.chain import Chain
-from tilesched.schedules.fusion import chain_extents, fuse_chain, padded, spread, stage_operands
+from tilesched.schedules.fusion import (
+    WIDEST,
+    chain_extents,
+    column_tile,
+    fuse_chain,
+    key_bytes,
+    row_bytes,
+    spread,
+    stage_operands,
+)
 from tilesched.schedules.operands import oriented, stage_inputs
+from tilesched.schedules.split_chain import split_steps
 from tilesched.schedules.structure import Matmul, bits, extent
 from tilesched.schedules.tiling import along_scales, depths, main_loop, tile_grid
 
 LARGEST_ACCUMULATOR, CHAIN_REGISTERS = 128, 184
 """The registers of a thread that tiles may take."""
+_COPIED_BYTES = 16  # by one instruction, from aligned rows
 
 
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
@@ -42,15 +55,17 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
 
 
 def schedule_chain(s: Schedule, chain: Chain) -> None:
-    m, n, length, depth = chain_extents(s, chain)
+    m, n, length, _ = chain_extents(s, chain)
+    columns = column_tile(n, WIDEST, 8)
 
     def steps_for(rows: int, warps: int) -> list[int]:
         """For each 16 rows, a thread holds half a register of each product for each column, and the rounded operand."""
         fitting = [
             step
             for step in (128, 96, 64, 48, 32, 16)
-            if rows // (16 * warps) * (n // 2 + step * 3 // 4) <= CHAIN_REGISTERS
-            and rows * padded(depth) + 2 * step * (padded(depth) + padded(n)) <= s.target.shared_bytes
+            if rows // (16 * warps) * (columns // 2 + step * 3 // 4) <= CHAIN_REGISTERS
+            and rows * row_bytes(chain) + 2 * step * key_bytes(chain, columns) <= s.target.shared_bytes
+            and step * key_bytes(chain, columns) <= warps * WARP_SIZE * cp_async.MOST_COPIES * _COPIED_BYTES
             and step - 16 < max(length, 1)
         ]
         return fitting[:3]
@@ -58,11 +73,11 @@ def schedule_chain(s: Schedule, chain: Chain) -> None:
     shapes = [(128, 8), (128, 4), (64, 4), (32, 2), (16, 1)]
     shapes = [shape for shape in shapes if (shape[0] // 2 < m or shape is shapes[-1]) and steps_for(*shape)]
     rows, warps = s.choose("rows and warps", shapes[:3])
-    tiles, loop = fuse_chain(s, chain, rows, s.choose("step", steps_for(rows, warps)))
+    tiles, loop = fuse_chain(s, chain, rows, s.choose("step", steps_for(rows, warps)), columns=columns)
+    chain, tiles = split_steps(s, chain, tiles, loop, rows)
 
-    held, streams = stage_operands(s, chain, tiles[-1], loop)
-    s.tensorize([held, *streams], "cp.async")
+    held, streams = stage_operands(s, chain, tiles[-1], loop, "cp.async")
     s.tensorize([chain.first, chain.second.product], "mma.sync")
     s.pipeline(streams, 2)
     s.specialize([held, *streams, chain.first], "math", warps)
-    spread(s, tiles, loop)
+    spread(s, chain, tiles, loop)

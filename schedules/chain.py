@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from tilesched.arch.feeding import feed
 from tilesched.arch.instruction import Unfit
 from tilesched.errors import ScheduleError
-from tilesched.ir.contraction import contraction, is_matrix_product
-from tilesched.ir.expr import ONE, Expr
-from tilesched.ir.program import Program
+from tilesched.ir.contraction import contraction, factors, is_matrix_product, kind_of, unwidened
+from tilesched.ir.dtypes import BITS
+from tilesched.ir.expr import ONE, Expr, Load, Var
+from tilesched.ir.program import Operation, Program
+from tilesched.ir.regions import is_gathered
+from tilesched.ir.rewrite import loads, substitute
 from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.plain import is_view
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.exposure import expose, hoisted, inline_elementwise
-from tilesched.schedules.structure import Matmul, bits, find_matmul, tails_of
+from tilesched.schedules.exposure import expose, hoisted, inline_elementwise, inline_views, through_views
+from tilesched.schedules.structure import Matmul, bits, extent, find_matmul, tails_of
+from tilesched.schedules.tails import is_pointwise
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,20 @@ class Chain:
     """The stages from the first product to the second's tail, which is not included, in order."""
     row_results: dict[str, list[Axis]]
     """Other stages that read the row reductions, each with its axes in the order of the second product's."""
+    extents: tuple[int, int, int, int]
+    """Before any tiling: the result's rows and columns, and what the second and the first product sum over."""
+    gathered: tuple[Stage, ...]
+    """Operands that only put another tensor's rows in order."""
+    is_ragged: bool
+    """A tensor says where the second product's sum ends, or an operand is gathered."""
+    values_are_keys: bool
+    """The second product's other operand is the start of each row that the first one streams."""
+    parts: int = 1
+    """Of the summed axis, each for a block. With several, the second product's tail only stores one."""
 
 
-def _downstream(program: Program, name: str) -> list[str]:
+def downstream(program: Program, name: str) -> list[str]:
+    """The stage, and all that depend on it."""
     found = [name]
     for op in program.operations.values():
         if not set(found).isdisjoint(op.sources):
@@ -37,7 +52,7 @@ def _downstream(program: Program, name: str) -> list[str]:
 
 
 def _between(program: Program, first: str, second: str) -> list[str]:
-    return [name for name in _downstream(program, first) if second in _downstream(program, name)]
+    return [name for name in downstream(program, first) if second in downstream(program, name)]
 
 
 def product_pairs(s: Schedule) -> list[tuple[str, str]]:
@@ -51,16 +66,18 @@ def product_pairs(s: Schedule) -> list[tuple[str, str]]:
 
 def find_chain(s: Schedule, first: str, second: str) -> Chain:
     """Rewrites `s` on the way. Raises `ScheduleError` where the two products do not make such a chain."""
+    gathered = _gather_operands(s, first)
     exposed = expose(s, first)
     if exposed is None:
         raise ScheduleError(f"{first} cannot use the tensor cores.")
-    operands = s.program.operations[first := exposed].sources
+    operands = {*s.program.operations[first := exposed].sources, *_rearranged(s.program, first)}
     outside = {x for x in s.program.operations[second].sources if x not in _between(s.program, first, second)}
     inline_elementwise(s, keep={*operands, *(x for x in outside if not _is_look_through(s, x))})
     second = hoisted(s, second)
     with suppress(ScheduleError):  # it may be a stage of the right type already
         s.extract_operand(second)
     inline_elementwise(s, keep={*operands, *s.program.operations[second].sources})
+    gathered += _gather_operands(s, second)
     between = _between(s.program, first, second)
     for name in between:
         if any(reader.combiner == "max" for reader in s.program.readers(name)):
@@ -75,13 +92,50 @@ def find_chain(s: Schedule, first: str, second: str) -> Chain:
         raise ScheduleError(f"Both {first} and {second} must multiply 16-bit floats.")
     if len(tails_of(s, matmul)) > 1:
         raise ScheduleError(f"Only one stage may read {second}.")
-    depth = s.program.operations[first].axes.index(fed.k)
+    depth = s.axes(first)[s.program.operations[first].axes.index(fed.k)]
     between = _between(s.program, first, matmul.tail.name)[:-1]
     if matmul.operands[0].name not in between or matmul.operands[1].name in between:
         raise ScheduleError(f"Only the rows of {second} may come from {first}.")
     readers = {reader.name for name in between for reader in s.program.readers(name)} - {*between, matmul.tail.name}
     rows = {name: _row_axes(s, name, matmul) for name in s.program.operations if name in readers}
-    return Chain(Stage(first), s.axes(first)[depth], matmul, between, rows)
+    return Chain(
+        Stage(first),
+        depth,
+        matmul,
+        between,
+        rows,
+        (extent(s, matmul.m), extent(s, matmul.n), extent(s, matmul.k), extent(s, depth)),
+        tuple(dict.fromkeys(gathered)),
+        is_ragged=bool(gathered or loads(matmul.product.operation(s.program).axes[matmul.k.position].size)),
+        values_are_keys=_values_are_keys(s.program.operations[first], matmul.product.operation(s.program)),
+    )
+
+
+def _rearranged(program: Program, first: str) -> list[str]:
+    """The results that an output only puts in another order, which tiles cannot follow. They stay stages."""
+    copies = (op for op in program.operations.values() if program.is_output(op.name) and kind_of(op) == "copy")
+    return [
+        x for op in copies for x in op.sources if x in downstream(program, first) and not is_pointwise(program, op, x)
+    ]
+
+
+def _gather_operands(s: Schedule, name: str) -> list[Stage]:
+    """Give each operand whose rows are scattered over a tensor a stage that is a matrix."""
+    if any(loads(*x.indices) for x in _operands(through_views(s, name))):
+        inline_views(s, name)
+    return [s.gather(x.buffer, name) for x in _operands(s.program.operations[name]) if is_gathered(x)]
+
+
+def _operands(op: Operation) -> list[Load]:
+    return [x for x in map(unwidened, factors(op.value)) if isinstance(x, Load) and BITS[x.dtype] == 16]
+
+
+def _values_are_keys(*ops: Operation) -> bool:
+    first, second = map(contraction, ops)
+    if not (first and second and first.b.buffer == second.b.buffer and len(second.a.indices) == len(ops[0].spatial)):
+        return False
+    alike: dict[Var, Expr] = {axis.var: i for axis, i in zip(ops[0].spatial, second.a.indices, strict=True)}
+    return substitute(first.b, alike | {first.k[-1].var: second.n[-1].var}) is second.b
 
 
 def check_aligned(s: Schedule, chain: Chain) -> None:
@@ -92,7 +146,8 @@ def check_aligned(s: Schedule, chain: Chain) -> None:
             windows: dict[Expr, Expr] = {axis.var: axis.start for axis in reader.axes}
             for load in (load for load in reader.reads if load.buffer == name):
                 if any(
-                    a.size is not ONE and windows.get(i) is not a.start for a, i in zip(tile, load.indices, strict=True)
+                    a.size is not ONE and (i not in windows or (windows[i] - a.start).bounds != (0, 0))
+                    for a, i in zip(tile, load.indices, strict=True)
                 ):
                     raise ScheduleError(f"{reader.name} rearranges the elements of {name}.")
 

@@ -8,9 +8,9 @@ from itertools import product as combinations
 from tilesched.arch.common.matrices import STEP_BYTES
 from tilesched.arch.feeding import feed, obstacle
 from tilesched.errors import ScheduleError
-from tilesched.ir.contraction import contraction, is_matrix_product, scaled_contraction
+from tilesched.ir.contraction import contraction, is_matrix_product, scaled_contraction, unwidened
 from tilesched.ir.dtypes import BITS, is_narrow
-from tilesched.ir.expr import Call, Const, Expr
+from tilesched.ir.expr import Call, Const, Expr, Load
 from tilesched.ir.program import Operation
 from tilesched.ir.rewrite import walk
 from tilesched.ir.runs import within_a_run
@@ -46,6 +46,18 @@ def computed_operands(s: Schedule, name: str) -> list[Operation]:
         for op in sources
         if op and not op.combiner and not s.program.is_output(op.name) and not s.program.paths[op.name]
     ]
+
+
+def through_views(s: Schedule, name: str) -> Operation:
+    """The stage as it would be with `inline_views`."""
+    inline_views(s := s.copy(), name)
+    return s.program.operations[name]
+
+
+def inline_views(s: Schedule, name: str) -> None:
+    """Let a stage read the tensors behind those operands that only move or widen elements."""
+    while view := next((op for op in computed_operands(s, name) if isinstance(unwidened(op.value), Load)), None):
+        s.compute_inline(view.name)
 
 
 def expose(s: Schedule, name: str) -> str | None:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from tilesched.arch.instruction import Unfit
-from tilesched.arch.sm90.tma import check_addressable
+from tilesched.arch.sm90.boxes import check_addressable
 from tilesched.ir.dtypes import size_of
 from tilesched.schedule.handles import Axis, Stage
 from tilesched.schedule.schedule import Schedule

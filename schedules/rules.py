@@ -1,5 +1,7 @@
 """The default rule: each structure that a rule recognises gets that rule, and the rest the plain schedule."""
 
+from contextlib import suppress
+
 from tilesched.errors import ScheduleError
 from tilesched.ir.contraction import sparsity_of
 from tilesched.schedule.plain import tile_remaining
@@ -8,6 +10,7 @@ from tilesched.schedules import ampere, blackwell_chain, blackwell_matmul, hoppe
 from tilesched.schedules.chain import find_chain, product_pairs
 from tilesched.schedules.exposure import expose_products, inline_elementwise
 from tilesched.schedules.memory_bound import schedule_memory_bound
+from tilesched.schedules.packing import pack_rows
 from tilesched.schedules.split_sum import part_lengths
 from tilesched.schedules.structure import find_matmul
 
@@ -25,6 +28,8 @@ _CHAIN_RULES = {
 
 
 def default_rule(s: Schedule) -> None:
+    for name in list(s.program.operations):
+        _try_packed_chain(s, name)
     for first, second in product_pairs(s):
         if (first, second) in product_pairs(s):  # an earlier pair may have taken one of them
             _try_chain(s, first, second)
@@ -52,12 +57,22 @@ def _schedule_product(s: Schedule, name: str, others: list[str]) -> None:
     (sparse_matmul.schedule_matmul if sparse else _MATMUL_RULES[feature])(s, matmul)
 
 
-def _try_chain(s: Schedule, first: str, second: str) -> None:
+def _try_packed_chain(s: Schedule, name: str) -> None:
+    with suppress(ScheduleError):
+        if name in s.program.operations and pack_rows(trial := s.copy(), name):
+            for first, second in product_pairs(trial):
+                if first == name and _try_chain(trial, first, second):
+                    s.restore(trial)
+                    return
+
+
+def _try_chain(s: Schedule, first: str, second: str) -> bool:
     """Products that do not fuse are left as they were, for a launch each."""
     trial = s.copy()
     try:
         chain = find_chain(trial, first, second)
         _CHAIN_RULES[chain.second.instruction.feature](trial, chain)
     except ScheduleError:
-        return
+        return False
     s.restore(trial)
+    return True

@@ -18,12 +18,13 @@ SHAPING_OPTIONS = ("kv_heads", "kv_length", "value_dim", "alibi", "bias", "sinks
 
 
 def assert_fused(s, queries, keys, sizes=None):
-    """Both products are on the tensor cores in the last launch, and the scores never reach global memory.
+    """Both products are on the tensor cores in one launch, and the scores never reach global memory.
 
     Workspaces are told by their extents, so the lengths should differ from the head sizes.
     """
     program = completed(s).program
-    last = [op for op, _ in operations(split_launches(program, s.target, s.operator.name)[-1].body)]
+    launches = [[op for op, _ in operations(x.body)] for x in split_launches(program, s.target, s.operator.name)]
+    last = next((ops for ops in reversed(launches) if any(op.instruction for op in ops)), [])
     assert len({op.name for op in last if op.instruction == tensor_cores(s.target)}) >= 2
     assert all(op.instruction == tensor_cores(s.target) for op in last if is_matrix_product(op))
     tensors = {tensor.name for tensor in (*program.signature.inputs, *program.signature.outputs)}

@@ -7,7 +7,8 @@ from tvm import te, topi
 import tilesched as ts
 from tests.attention_checks import assert_close, assert_fused, check, check_library, normal_inputs
 from tests.attention_reference import attend
-from tests.support import assert_matches, axis, build_quietly, by_rule, f32, inputs_for, widened
+from tests.support import RULE_TARGET, assert_matches, axis, build_quietly, by_rule, f32, inputs_for, widened
+from tilesched.arch.target import find_target
 from tilesched.schedules import attention
 
 
@@ -319,3 +320,9 @@ def test_every_head_size_fuses(dim):
 def test_every_head_size_on_the_gpu(dim):
     kernel = build_quietly(by_rule(attention(2, 3, 300, dim, kv_length=500, causal=True)))
     assert ts.check(kernel).evidence == "executed"
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "lse"), [(72, 72, True), (320, 320, True), (64, 1000, False)])
+def test_results_that_are_padded_or_wider_than_an_instruction(dim, value_dim, lse, execute):
+    wide_tiles = value_dim > 256 and not find_target(RULE_TARGET).supports("wgmma")
+    check_library(execute, 1, 1, 70, dim, kv_length=130, value_dim=value_dim, lse=lse and not wide_tiles)

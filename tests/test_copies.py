@@ -31,7 +31,7 @@ def counting(shape, dtype):
         ("int8", (20, 144), (16, 128), 4, "v4.b32"),
         ("int8", (20, 70), (16, 64), 4, "b16"),
         ("float64", (9, 10), (4, 8), 1, "v2.b64"),
-        ("float32", (70, 65), (64, 64), 1, "b32"),
+        ("float32", (70, 65), (64, 64), 1, "f32"),
     ],
 )
 def test_tiles_move_in_the_widest_runs(dtype, shape, tile, warps, store, execute):

@@ -236,13 +236,22 @@ def test_transposed_result_through_shared_memory(execute):
     check(execute, s, lambda a, b: linear(a, b).T)
 
 
-def test_an_instruction_wider_than_a_threads_launch_registers_is_refused():
-    s = ts.Schedule(gemm(192, 256, 64), "sm_90a")
+def in_three_warpgroups(columns):
+    s = ts.Schedule(gemm(192, columns, 64), "sm_90a")
     s.bind(tile := s.split(s.axes("C")[0], 192)[0])
     s.compute_at("P", tile)
     loads = [s.cache_read(name, "shared") for name in "AB"]
     s.tensorize("P", "wgmma")
     s.specialize(loads, "loader", 4, 32)
     s.specialize("P", "math", 12, 160)
-    with pytest.raises(ts.ScheduleError, match=r"needs 154 registers.* only the 128"):
-        ts.build(s)
+    return s
+
+
+def test_a_tile_wider_than_a_threads_launch_registers_takes_several_instructions(execute):
+    a, b = inputs_for((s := in_three_warpgroups(256)).operator)
+    assert_matches(execute(s, a, b), multiplied(*widened([a, b]), "nt"))
+
+
+def test_such_a_tile_is_refused_if_it_does_not_divide():
+    with pytest.raises(ts.ScheduleError, match=r"room for 204 columns.* 128 registers, and 248 do not divide"):
+        ts.build(in_three_warpgroups(248))

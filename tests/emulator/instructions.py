@@ -138,8 +138,8 @@ def _load(operands, space, bits):
     return step
 
 
-@instruction(r"st\.(global|shared)(?:\.v[24])?\.b(\d+)")
-def _store(operands, space, bits):
+@instruction(r"st\.(global|shared)(?:\.v[24])?\.([bf])(\d+)")
+def _store(operands, space, kind, bits):
     (address, *words), width = [reader(x) for x in operands], int(bits) // 8
 
     def step(warp, mask):
@@ -147,7 +147,9 @@ def _store(operands, space, bits):
         region = _region(warp, space, addresses)
         for n, word in enumerate(words):
             span = width if n else width * len(words)
-            region.write(addresses + n * width, width, lanes(word(warp.values))[mask], span)
+            values = lanes(word(warp.values))[mask]
+            values = values.astype("float32").view("uint32") if kind == "f" else values
+            region.write(addresses + n * width, width, values, span)
 
     return step
 

@@ -7,7 +7,7 @@ from tilesched.arch.catalogue import multipliers, offered
 from tilesched.arch.common.matrices import check_metadata, check_order
 from tilesched.arch.instruction import Instruction, Unfit
 from tilesched.arch.sm80 import cp_async
-from tilesched.arch.sm90 import tma
+from tilesched.arch.sm90 import boxes
 from tilesched.arch.target import Target
 from tilesched.ir.contraction import scaled_contraction
 from tilesched.ir.dtypes import BITS
@@ -54,14 +54,16 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
         return max(reversed(contiguous or axes), key=lambda axis: axis.size.high)
 
     m, n, k = longest(product.m), longest(product.n), longest(product.k)
+    # With its rows on chip, a product is in a loop that others lead, which may end elsewhere for each of a batch.
+    fixed = {axis.var for axis in product.batch} if on_chip else set()
     for axis in product.k:
         if (
-            loads(axis.start, axis.size)
-            or any(v.kind == "axis" for v in axis.start.variables | axis.size.variables)
+            loads(axis.start, *() if on_chip else [axis.size])
+            or any(v.kind == "axis" for v in axis.start.variables | axis.size.variables - fixed)
             or axis.start.low < 0
         ):
             raise Unfit(f"the range of {axis.var.name} varies from one element to the next, or starts below 0.")
-    copier = tma if entry.is_asynchronous else cp_async
+    copier = boxes if entry.is_asynchronous else cp_async
     if sparse := product.sparsity:
         check_metadata(sparse, k := sparse.k)
         if program.by_name[sparse.metadata.buffer].memory == "global":

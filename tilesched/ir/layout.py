@@ -171,13 +171,17 @@ def vector_layout(
     return _spread_layout(shape, warps, min(shares(len(shape) - 1, 1), key=cost), runs)
 
 
-def fragment_layout(shape: Sequence[int], warps: int, rows: int, columns: int) -> RegisterLayout:
+def fragment_layout(shape: Sequence[int], warps: int, rows: int, columns: int, across: int = 1) -> RegisterLayout:
     """Tensor-core fragments over two dimensions (PTX ISA, "Register Fragments"): 16 rows to a warp,
-    in which a thread has two neighbouring columns of every 8, in two rows 8 apart."""
+    in which a thread has two neighbouring columns of every 8, in two rows 8 apart.
+
+    `across` teams of warps stand side by side, each with all the rows and its share of the columns."""
+    down, width = warps // across, shape[columns] // across
     thread = [ZERO if d not in (rows, columns) else LANE % 4 * 2 for d in range(len(shape))]
-    thread[rows] = warp_index(warps) * 16 + LANE // 4
+    thread[rows] = warp_index(warps) % down * 16 + LANE // 4
+    thread[columns] += warp_index(warps) // down * width
     outer = [range(1 if d in (rows, columns) else size) for d, size in enumerate(shape)]
-    steps = range(0, shape[rows], 16 * warps), range(0, shape[columns], 8), (0, 8), (0, 1)
+    steps = range(0, shape[rows], 16 * down), range(0, width, 8), (0, 8), (0, 1)
     registers = []
     for *offset, row, column, down, right in itertools.product(*outer, *steps):
         offset[rows], offset[columns] = row + down, column + right
@@ -210,6 +214,8 @@ class SharedLayout:
         widest = max(width for width in SWIZZLES if not width or shape[-1] * bits % (8 * width) == 0)
         if math.prod(shape[:-1]) == 1 and widest == _LINE and not buffer.swizzle:
             return VectorLayout(shape, bits, 0)
+        if shape[-1] == 1 and bits >= 8 and not buffer.swizzle:
+            return ColumnLayout(shape, bits, 0)
         return cls(shape, bits, widest if buffer.swizzle is None else buffer.swizzle)
 
     @property
@@ -264,3 +270,14 @@ class VectorLayout(SharedLayout):
     @property
     def alignment(self) -> int:
         return _LINE
+
+
+class ColumnLayout(SharedLayout):
+    """A single column, whose elements lie side by side."""
+
+    @property
+    def pitch(self) -> int:
+        return self.bits // 8
+
+    def offset(self, indices: Sequence[Expr], swizzled: bool = True) -> Expr:
+        return self.row(indices) * self.pitch

@@ -3,8 +3,27 @@
 from collections.abc import Callable
 
 from tilesched.ir.dtypes import INDEX, is_float
-from tilesched.ir.expr import FALSE, TRUE, Call, Const, Expr, Load, Sum, Var, call, cast, const, less, weighted_sum
+from tilesched.ir.expr import (
+    FALSE,
+    TRUE,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Sum,
+    Var,
+    all_of,
+    call,
+    cast,
+    const,
+    less,
+    maximum,
+    minimum,
+    select,
+    weighted_sum,
+)
 from tilesched.ir.regions import Spans, pin
+from tilesched.ir.rewrite import walk
 
 Interval = tuple[Expr, Expr]
 """The least and the greatest value. For a condition: whether it holds everywhere, and whether anywhere."""
@@ -59,3 +78,25 @@ def conjuncts(e: Expr) -> list[Expr]:
     if isinstance(e, Call) and e.op == "and":
         return [part for side in e.args for part in conjuncts(side)]
     return [] if e is TRUE else [e]
+
+
+def with_one_bound(e: Expr, var: Var) -> Expr:
+    """`e`, with nested masks that end `var` in several places made into one comparison, which needs no registers."""
+    tests, kept = list[Expr](), e
+    while isinstance(kept, Call) and kept.op == "select" and kept.args[2] is e.children[2]:
+        tests, kept = [*tests, kept.args[0]], kept.args[1]
+    ends = [x for x in walk(*tests) if isinstance(x, Call) and x.op == "lt" and var in x.variables]
+    bound = _bound(all_of(tests), var) if len(ends) > 1 else None
+    return select(less(var, minimum(maximum(bound, 0), var.high + 1)), kept, e.children[2]) if bound else e
+
+
+def _bound(test: Expr, var: Var) -> Expr | None:
+    """The `n` for which `test` means `var < n`, if there is one. `var` counts from 0."""
+    if var not in test.variables:
+        return select(test, const(var.high + 1), const(0))
+    match test:
+        case Call("and" | "or" as op, (a, b)) if (left := _bound(a, var)) and (right := _bound(b, var)):
+            return call("min" if op == "and" else "max", left, right)
+        case Call("lt", (a, b)) if a.dtype == INDEX and var not in (b - a + var).variables:
+            return b - a + var
+    return None

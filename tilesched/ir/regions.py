@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tilesched.ir.contraction import sparsity_of
 from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Load, Sum, Var, as_int, at_most, const, divides, wrap
-from tilesched.ir.program import Axis, Buffer, For, Operation, Path
-from tilesched.ir.rewrite import substitute
+from tilesched.ir.program import Axis, Buffer, For, Operation, Path, Program
+from tilesched.ir.rewrite import loads, substitute
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,22 @@ def written_exactly(op: Operation, loops: Path) -> tuple[Path, tuple[Axis, ...]]
     while absorbed := next((loop for loop in reversed(kept) if absorb(loop)), None):
         kept.remove(absorbed)
     return tuple(kept), tuple(axes)
+
+
+def is_gathered(access: Load) -> bool:
+    """Whether neighbours along an axis may lie anywhere: a table says where, or the axis spans several dimensions."""
+    used = [var for index in access.indices for var in index.variables if var.kind in ("axis", "offset")]
+    return bool(loads(*access.indices)) or len(set(used)) < len(used)
+
+
+def launch_extent(program: Program, op: Operation, axis: Axis) -> Expr | None:
+    """A bound on an axis from 0 that is known at the launch: its own extent, or that of a tensor which it indexes."""
+    if axis.start is not ZERO:
+        return None
+    if not loads(axis.size) and axis.size.variables <= set(program.signature.variables):
+        return axis.size
+    indexed = (zip(x.indices, program.by_name[x.buffer].shape, strict=True) for x in op.reads)
+    return next((extent for pairs in indexed for index, extent in pairs if index is axis.var), None)
 
 
 def tightest(limits: Iterable[Expr]) -> tuple[Expr, ...]:

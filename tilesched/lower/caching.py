@@ -18,15 +18,17 @@ _LARGE_SHARE = 4  # a tensor that fills one part in so many of the cache pushes 
 
 def mark_single_reads(unit: Unit) -> Unit:
     """A copy that moves with every block loop fetches what no other cluster wants."""
-    loops = (node for node, _ in descend(unit.body) if isinstance(node, For) and node.kind == "block")
-    grid = {loop.var for loop in loops if loop.stop.high > 1}
+    loops = [node for node, _ in descend(unit.body) if isinstance(node, For) and node.kind in ("block", "cluster")]
+    grid = {loop.var for loop in loops if loop.kind == "block" and loop.stop.high > 1}
+    blocks = {loop.var for loop in loops}
 
     def mark(task: Statement) -> list[Statement] | None:
         if not (isinstance(task, Task) and instruction_of(task).announce and grid <= task.value.variables):
             return None
-        tensor = unit.storage.buffers[task.sources[-1]]
+        tensor = unit.storage.buffers[loads(task.value)[-1].buffer]
         size = byte_count(math.prod(extent.low for extent in tensor.shape), tensor.dtype)
-        shared = any(isinstance(e, Call) and not grid.isdisjoint(e.variables) for e in walk(task.value))  # as in h // 4
+        lookups = ({v for v in e.variables if v.kind != "size"} for e in walk(task.value) if isinstance(e, Call))
+        shared = any(used & grid and used <= blocks for used in lookups)  # as in h // 4
         return [replace(task, once=not shared and size * _LARGE_SHARE > unit.target.device.cache_bytes)]
 
     return replace(unit, body=transform(unit.body, mark))

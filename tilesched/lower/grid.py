@@ -12,7 +12,7 @@ from tilesched.ir.program import Body, For, Let, Statement, descend, transform
 from tilesched.ir.rewrite import loads, with_children
 from tilesched.ir.task import Task
 from tilesched.ir.thread import BLOCK, BLOCKS
-from tilesched.lower.unit import Unit
+from tilesched.lower.unit import Unit, tasks_in
 from tilesched.schedule.grid import most_trips
 
 MOST_TILES = 2**30
@@ -91,6 +91,8 @@ def position(loops: list[For], tile: Expr) -> list[Let]:
 def _read_once(unit: Unit, body: Body, blocks: list[For]) -> Body:
     """What a table says of a tile is read when the tile starts, and not again in each of its steps."""
     listed: dict[Expr, Expr] = {loop.var: most_trips(loop) for loop in blocks if loads(loop.stop)}
+    if not listed and loads(*(limit for task in tasks_in(body) for axis in task.reduced for limit in axis.limits)):
+        listed = {loop.var: loop.stop for loop in blocks}
     names: dict[Expr, Var] = {}
 
     def is_there(load: Load) -> bool:

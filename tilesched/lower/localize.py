@@ -7,6 +7,7 @@ from tilesched.errors import ScheduleError
 from tilesched.ir.contraction import sparsity_of
 from tilesched.ir.expr import ONE, ZERO, Expr, Load, Var, as_int, at_most, counter
 from tilesched.ir.program import Alloc, Operation, Statement, descend, operations, transform
+from tilesched.ir.regions import pin, spans_of
 from tilesched.ir.rewrite import rewrite_loads, substitute
 from tilesched.ir.task import Task
 from tilesched.ir.text import show
@@ -68,7 +69,7 @@ def _padding(unit: Unit) -> dict[str, set[int]]:
             reads = [sparse.matrix if x is sparse.gathered else x for x in reads if x is not sparse.metadata]
         for axis, edge in ((k, end) for k in reduced for end in k.edges):
             for load, d in ((x, d) for x in reads for d, index in enumerate(x.indices) if axis.var in index.variables):
-                end = edge + load.indices[d] - axis.var
+                end = pin(edge + load.indices[d] - axis.var, spans_of(op, ()))
                 limits = ops[load.buffer].axes[d].limits  # none, if partition_loop has shown it to be zero there
                 is_scale = load.buffer in unit.storage.scales  # any finite one will do
                 if limits and not is_scale and not any(at_most(limit, end) for limit in limits):

@@ -45,6 +45,7 @@ def postpone_releases(unit: Unit) -> Unit:
                 and loop.start is ZERO
                 and release.channel.stages > 1
                 and sum(node == release for node in body) == 1
+                and not must_precede(release, tasks_in(body)[0])
             ):
                 # Nothing else in this iteration waits, so hand the stage back after the next one's reads are issued.
                 del statements[at]

@@ -9,7 +9,8 @@ from tilesched.ir.contraction import factors, unwidened
 from tilesched.ir.dtypes import INPUT_ONLY, canonical, is_float, is_narrow
 from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Var, cast, const, select, wrap
 from tilesched.ir.program import Buffer, Operation, Program
-from tilesched.ir.rewrite import rewrite_loads
+from tilesched.ir.regions import launch_extent
+from tilesched.ir.rewrite import rewrite_loads, substitute
 from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage
 
@@ -75,11 +76,8 @@ def round_to(program: Program, stage: Stage, dtype: str) -> tuple[Program, None]
 
 def extract_operand(program: Program, stage: Stage) -> tuple[Program, Stage]:
     op = stage.operation(program)
-    if (
-        op.combiner != "add"
-        or program.paths[op.name]
-        or any(a.start is not ZERO or a.size.variables - set(program.signature.variables) for a in op.axes)
-    ):
+    extents = {axis.var: extent for axis in op.axes if (extent := launch_extent(program, op, axis))}
+    if op.combiner != "add" or program.paths[op.name] or len(extents) < len(op.axes):
         raise Refusal(f"{op.name} must be a sum over whole axes, in no loop yet.")
     parts, spatial = factors(op.value), {axis.var for axis in op.spatial}
     for n in reversed(range(len(parts))):
@@ -93,9 +91,11 @@ def extract_operand(program: Program, stage: Stage) -> tuple[Program, Stage]:
         raise Refusal(f"no factor of {op.name} is a plain element of a narrow float tensor.")
     if isinstance(bare := unwidened(rest), Load) and (is_narrow(bare.dtype) or bare.buffer not in program.operations):
         raise Refusal(f"the other factor of {op.name} is {bare.buffer} itself, which is not computed in float32.")
-    axes = tuple(whole_axis(a.var.name, ZERO, a.size) for a in op.axes if a.var in rest.variables)
+    used = tuple(axis.var for axis in op.axes if axis.var in rest.variables)
+    axes = tuple(whole_axis(var.name, ZERO, extents[var]) for var in used)
+    rest = substitute(rest, {var: axis.var for var, axis in zip(used, axes, strict=True)})
     buffer = Buffer(unique(f"{op.name}_operand", program.by_name), tuple(a.size for a in axes), partner.dtype)
-    operand = cast("float32", Load(buffer.name, tuple(axis.var for axis in axes), buffer.dtype))
+    operand = cast("float32", Load(buffer.name, used, buffer.dtype))
     stages = Operation(buffer.name, axes, cast(buffer.dtype, rest)), replace(op, value=operand * parts[n])
     return program.with_buffer(buffer).replaced(op, *stages), Stage(buffer.name)
 

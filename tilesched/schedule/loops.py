@@ -43,6 +43,7 @@ def _split_axis(program: Program, handle: Axis, factor: int) -> tuple[Program, t
     var = _counter(program, handle.name + "o", trips)
     limits = axis.limits if divides(factor, axis.size) else tightest([*axis.limits, axis.start + axis.size])
     narrowed = replace(axis, start=axis.start + var * factor, size=const(factor), limits=limits)
+    narrowed = narrowed.changed(lambda e: pin(e, spans))  # so that the stages around it see the same range
     inner = replace(op, axes=tuple(narrowed if other is axis else other for other in op.axes))
     return program.replaced(op, For((inner,), var, trips)), (Loop(var.name), handle)
 

@@ -6,10 +6,12 @@ the sum for another when it is multiplied by `exp(a * (r_old - r_new))`.
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilesched.ir.dtypes import is_float
 from tilesched.ir.expr import Call, Const, Expr, Load, call, const, equal, select
 from tilesched.ir.program import For, Operation, Program
+from tilesched.ir.regions import pin, spans_of
 from tilesched.ir.rewrite import loads, rewrite_loads, substitute, walk
 from tilesched.ir.text import listing, show, unique
 from tilesched.schedule.handles import Loop, Refusal, Stage
@@ -73,6 +75,7 @@ def _dependence(program: Program, op: Operation, loop: For) -> tuple[Operation, 
     if len(accesses) != 1 or op.reduced[0].var in accesses[0].variables:
         raise Refusal(f"the terms of {op.name} must share one element of a maximum that {loop.var.name} steps through.")
     maximum, own = maxima[accesses[0].buffer], op.reduced[0]
+    own = own.changed(lambda e: pin(e, spans_of(op, ())))
     first = substitute(maximum.reduced[0].start, {loop.var: const(0)})
     if first is not own.start or set(own.limits) != set(maximum.reduced[0].limits):
         raise Refusal(f"{op.name} and {maximum.name} must reduce over the same range.")
@@ -140,6 +143,30 @@ def finite_value(maximum: Operation, program: Program) -> Expr:
     """Until a row has seen a finite value any shift will do, and minus infinity would give NaN."""
     running = own_element(maximum, program, maximum.name)
     return select(equal(running, const(-math.inf, running.dtype)), const(0, running.dtype), running)
+
+
+class RunningState(NamedTuple):
+    """A maximum, and what `online_reduce` made: its value before each step, its finite stand-in, and the repair."""
+
+    maximum: Operation
+    before: Operation
+    finite: Operation
+    repair: Operation
+    rate: float
+
+
+def running_state(program: Program, maximum: Operation) -> RunningState | None:
+    """None unless sums run against `maximum`, all at one rate."""
+    readers = program.readers(maximum.name) if maximum.combiner == "max" else []
+    before = [op for op in readers if op.value is own_element(maximum, program, maximum.name)]
+    finite = [op for op in readers if op.value is finite_value(maximum, program)]
+    repairs = [op for old in before[:1] for op in program.readers(old.name)]
+    match [op.value for op in repairs if finite]:
+        case [Call("exp", (Call("sub"),))]:
+            return RunningState(maximum, before[0], finite[0], repairs[0], 1.0)
+        case [Call("exp", (Call("mul", (_, Const(rate))),))]:
+            return RunningState(maximum, before[0], finite[0], repairs[0], rate)
+    return None
 
 
 def _running_stages(program: Program, maximum: Operation, loop: For, rate: float) -> tuple[Program, str, str]:

@@ -80,7 +80,10 @@ def _follows(program: Program, op: Operation, loop: For, first: Operation, lowes
     term, own, theirs = expanded(program, op.value, inside), _stepping(op, loop), _stepping(first, loop)
     assert own and theirs
     reads = [x for x in loads(term) if x.buffer == first.name]
-    if len(reads) != 1 or reads[0].indices[first.axes.index(theirs)] is not own.var or own.edges != theirs.edges:
+    along, extent = first.axes.index(theirs), program.by_name[first.name].shape
+    if len(reads) != 1 or reads[0].indices[along] is not own.var:
+        return False
+    if set(own.edges) != set(theirs.edges) and {*own.edges, extent[along]} != set(theirs.edges):
         return False
     # Any other factor is unknown beyond the edge, except an operand that the tensor cores get padded with zeros.
     others = [x for x in loads(term) if own.var in x.variables and x is not reads[0]]

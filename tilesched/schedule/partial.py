@@ -8,17 +8,22 @@ from tilesched.ir.expr import ZERO, Load, cast, ceildiv, const, divides
 from tilesched.ir.program import Buffer, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.ir.text import unique
-from tilesched.schedule.handles import Axis, Refusal, Stage, check_count
+from tilesched.schedule.dealing import deal_steps
+from tilesched.schedule.handles import Axis, Loop, Refusal, Stage, check_count
 
 
-def rfactor(program: Program, handle: Axis, factor: int) -> tuple[Program, Stage]:
+def rfactor(program: Program, what: Axis | Loop, factor: int) -> tuple[Program, Stage | Loop]:
+    return _in_runs(program, what, factor) if isinstance(what, Axis) else deal_steps(program, what, factor)
+
+
+def _in_runs(program: Program, handle: Axis, factor: int) -> tuple[Program, Stage]:
     op, result = handle.stage.operation(program), handle.stage.buffer(program)
     if handle.position >= len(op.axes) or not (axis := op.axes[handle.position]).reduced:
         raise Refusal(f"{op.name} does not reduce over {handle.name}.")
     if program.paths[op.name] or result.memory not in ("global", "register"):
         raise Refusal(f"{op.name} is already in a loop, shared memory or TMEM. Call rfactor before placing it.")
     if loads(axis.size) or any(var.kind == "axis" for var in axis.size.variables):
-        raise Refusal(f"the extent of {handle.name} varies from one element of {op.name} to the next.")
+        raise Refusal(f"the extent of {handle.name} varies from one element of {op.name} to the next. Split it first.")
     if any(axis.var in e.variables for other in op.axes for e in (other.start, other.size)):
         raise Refusal(f"the range of another axis of {op.name} depends on {handle.name}.")
 

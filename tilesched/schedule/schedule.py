@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from tilesched.arch.target import Target
 from tilesched.errors import ArgumentError, ScheduleError
@@ -25,6 +25,7 @@ from tilesched.schedule import (
     partial,
     partition,
     placement,
+    reindexing,
     segments,
     slack,
     staging,
@@ -41,7 +42,8 @@ StageLike = Any
 PRIMITIVES = frozenset(
     "choose split reorder fuse unroll bind cluster persist rasterize compute_at compute_inline cache_read cache_write "
     "swizzle pipeline tensorize specialize hoist_factors round_to extract_operand fold_scale online_reduce "
-    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment".split()
+    "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment "
+    "gather pack".split()
 )
 
 
@@ -168,6 +170,23 @@ class Schedule:
         """
         return self._apply(segments.segment, _loop("segment", loop))
 
+    # Other axes
+
+    def pack(self, axis: Axis, group: int, into: Axis | None = None) -> None:
+        """Let `axis` count groups of `group`, whose members become rows: those of a new axis, or more of `into`.
+
+        The stages that follow are packed alike. An output is then copied from a packed stage.
+        """
+        rows = None if into is None else _axis("pack", into)
+        self._apply(reindexing.pack, _axis("pack", axis), _plain(group), into=rows)
+
+    def gather(self, stage: StageLike, reader: StageLike) -> Stage:
+        """Let `reader` read a copy that is indexed by its own axes, such as a paged tensor's rows in their order.
+
+        Place the copy with `compute_at` and `set_memory`. Readers that gather alike get the same one.
+        """
+        return self._apply(reindexing.gather, self.stage(stage), self.stage(reader))
+
     # The grid
 
     def bind(self, loop: Loop | Sequence[Loop], level: str = "block") -> None:
@@ -268,13 +287,20 @@ class Schedule:
 
     # Arithmetic
 
-    def rfactor(self, axis: Axis, factor: int) -> Stage:
+    @overload
+    def rfactor(self, axis: Axis, factor: int) -> Stage: ...
+    @overload
+    def rfactor(self, axis: Loop, factor: int) -> Loop: ...
+    def rfactor(self, axis: Axis | Loop, factor: int) -> Stage | Loop:
         """Reduce each run of `factor` along `axis` by itself, in the stage returned, whose first axis counts the runs.
 
         The stage that `axis` belongs to then combines those results, in their order.
+
+        Given a loop, deal its steps out to `factor` parts, and return the loop over those. Each part stores the loop's
+        reductions, online ones too. New stages merge them, and what followed in the nest follows these, untiled.
         """
-        if not isinstance(axis, Axis):
-            raise ScheduleError(f"rfactor: expected a reduced axis from s.axes(stage), but got {_described(axis)}.")
+        if not isinstance(axis, Axis | Loop):
+            raise ScheduleError(f"rfactor: expected a reduced axis or its loop, but got {_described(axis)}.")
         return self._apply(partial.rfactor, axis, _plain(factor))
 
     def online_reduce(self, stages: StageLike, loop: Loop) -> None:
@@ -327,6 +353,12 @@ def _named(primitive: str, action: Callable[[], T]) -> T:
 def _described(value: object) -> str:
     kind = type(value).__name__
     return f"the {kind.lower()} {value.name}" if isinstance(value, Stage | Axis | Loop) else f"a value of type {kind}"
+
+
+def _axis(primitive: str, value: object) -> Axis:
+    if not isinstance(value, Axis):
+        raise ScheduleError(f"{primitive}: expected an axis from s.axes(stage), but got {_described(value)}.")
+    return value
 
 
 def _loop(primitive: str, value: object) -> Loop:

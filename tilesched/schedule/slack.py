@@ -9,12 +9,12 @@ import numbers
 from dataclasses import replace
 
 from tilesched.frontend.stages import whole_axis
-from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Load, call, const, less, select
+from tilesched.ir.expr import ONE, ZERO, Expr, Load, call, const, less, select
 from tilesched.ir.program import Buffer, Operation, Program
 from tilesched.ir.rewrite import loads, rewrite_loads, substitute
 from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage
-from tilesched.schedule.online import finite_value, own_element
+from tilesched.schedule.online import finite_value, own_element, running_state
 
 _MOST_GROWTH = 2**8  # keeps terms far inside the range of float16
 
@@ -23,7 +23,11 @@ def relax_maximum(program: Program, stage: Stage, factor: float) -> tuple[Progra
     maximum = stage.operation(program)
     if isinstance(factor, bool) or not isinstance(factor, numbers.Real) or not 1 < factor <= _MOST_GROWTH:
         raise Refusal(f"the factor must be above 1 and at most {_MOST_GROWTH}, not {factor!r}.")
-    before, finite, repair, rate = _running_stages(program, maximum)
+    if (state := running_state(program, maximum)) is None:
+        raise Refusal(
+            f"{maximum.name} is no maximum against which sums run at one rate. Call online_reduce first, and this once."
+        )
+    _, before, finite, repair, rate = state
     loop, like = program.paths[maximum.name][-1], program.by_name[maximum.name]
     names = [unique(f"{maximum.name}_{suffix}", program.by_name) for suffix in ("reference", "lag")]
     reference, lag, old, new = (own_element(maximum, program, name) for name in (*names, before.name, maximum.name))
@@ -41,22 +45,6 @@ def relax_maximum(program: Program, stage: Stage, factor: float) -> tuple[Progra
     program = program.replaced(finite, follower, replace(finite, value=finite_value(follower, program)))
     loop = program.loops[loop.var.name]
     return program.replaced(loop, loop, Operation(lag.buffer, maximum.spatial, gap, role=maximum.role)), None
-
-
-def _running_stages(program: Program, maximum: Operation) -> tuple[Operation, Operation, Operation, float]:
-    """What `online_reduce` made: the maximum before each step, its finite stand-in, and the repair with its rate."""
-    readers = program.readers(maximum.name) if maximum.combiner == "max" else []
-    before = [op for op in readers if op.value is own_element(maximum, program, maximum.name)]
-    finite = [op for op in readers if op.value is finite_value(maximum, program)]
-    repairs = [op for old in before[:1] for op in program.readers(old.name)]
-    match [op.value for op in repairs if finite]:
-        case [Call("exp", (Call("sub"),))]:
-            return before[0], finite[0], repairs[0], 1.0
-        case [Call("exp", (Call("mul", (_, Const(rate))),))]:
-            return before[0], finite[0], repairs[0], rate
-    raise Refusal(
-        f"{maximum.name} is no maximum against which sums run at one rate. Call online_reduce first, and this once."
-    )
 
 
 def _made_up(program: Program, total: Operation, lag: Load) -> Program:

@@ -12,18 +12,20 @@ from tilesched.ir.text import show
 WARP_ROWS = 16
 
 
-def fragment_layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
+def fragment_layouts(
+    task: Task, storage: Storage, warps: int, across: int = 1
+) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
     x = matrices(task)
 
     def of(access: Load, columns: Axis) -> RegisterLayout:
         spans = [next(d for d, i in enumerate(access.indices) if axis.var in i.variables) for axis in (x.m, columns)]
-        return fragment_layout(storage.shapes[access.buffer], warps, *spans)
+        return fragment_layout(storage.shapes[access.buffer], warps, spans[0], spans[1], across)
 
     layouts = {task.name: of(task.target, x.n)}
     if storage.memory(x.a.buffer) == "register":
         layouts[x.a.buffer] = of(x.a, x.k)
     sizes = [1 if axis.reduced else size for axis, size in zip(task.axes, task.sizes, strict=True)]
-    return fragment_layout(sizes, warps, task.axes.index(x.m), task.axes.index(x.n)), layouts
+    return fragment_layout(sizes, warps, task.axes.index(x.m), task.axes.index(x.n), across), layouts
 
 
 def register_numbers(task: Task, site: Site, access: Load, layout: RegisterLayout) -> list[int]:

@@ -6,7 +6,7 @@ from tilesched.arch.common.numbers import part, reinterpret
 from tilesched.arch.site import Site, Storage
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, byte_count, is_float, is_narrow, is_packed, size_of
-from tilesched.ir.expr import TRUE, Expr, Load, Value, all_of, call, cast, const, divides, less, linear
+from tilesched.ir.expr import TRUE, Call, Expr, Load, Value, all_of, call, cast, const, divides, less, linear
 from tilesched.ir.thread import u32
 from tilesched.runtime.plan import address_of, stride_of
 
@@ -126,5 +126,8 @@ def store(
     """Store `count` elements, whose bits fill `registers`."""
     space, address = _place(site, access, count, True, addresses)
     bits = 8 * size_of(access.dtype) * count // len(registers)
+    floats = [x.args[0] for x in registers if isinstance(x, Call) and x.op == "reinterpret"]
+    # ptxas serialises `wgmma` if only part of an accumulator is stored, as bits.
+    kind, registers = ("f", floats) if access.dtype == "float32" and len(floats) == count else ("b", registers)
     with site.code.when(guard):
-        site.code.ptx(f"st.{space}{_vector(len(registers))}.b{bits}", address, *registers)
+        site.code.ptx(f"st.{space}{_vector(len(registers))}.{kind}{bits}", address, *registers)

@@ -157,8 +157,16 @@ class Scalars:
             worth_naming |= (
                 isinstance(value, Call) and bool(self._loads(e)) and e.variables.isdisjoint(point.coordinates)
             )
+            if isinstance(value, Call) and self._bounds_a_row(e):  # TVM would analyse a `let` anew at each use
+                value, worth_naming = cast(INDEX, self.code.register("bound", "int32", cast("int32", value))), False
             self._done[key] = self.code.let("t", value) if worth_naming else value
         return self._done[key]
+
+    def _bounds_a_row(self, e: Expr) -> bool:
+        """Whether `e` says how many of a row's elements count."""
+        is_bound = isinstance(e, Call) and e.op == "min" and e.dtype == INDEX
+        last = self.task.axes[-1:] if self.task and is_bound else ()
+        return any(e.bounds == (0, axis.size.high) and axis.var not in e.variables for axis in last)
 
     def _compute(self, e: Expr, point: Point, guard: Expr) -> Expr:
         def at(child: Expr, condition: Expr = TRUE) -> Expr:
@@ -228,6 +236,8 @@ class Scalars:
         access = Load(e.buffer, tuple(self._value(index, point, guard) for index in e.indices), e.dtype)
         if self.task or site.storage.memory(e.buffer) == "shared":
             guard = memory.is_inside(site, access)
+        elif self._loads(*e.indices):  # a table may hold anything where its entries do not count
+            guard = call("and", guard, memory.is_inside(site, access))
         count, which = 1, 0
         for length in memory.run_lengths(e.dtype) if e.indices and self._columns(e.buffer) else ():
             shift = linear(access.indices[-1])[1] % length

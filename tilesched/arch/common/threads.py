@@ -33,6 +33,7 @@ from tilesched.ir.expr import (
     select,
 )
 from tilesched.ir.layout import LANE, WARP_SIZE
+from tilesched.ir.predicates import with_one_bound
 from tilesched.ir.program import Axis, Operation, identity
 from tilesched.ir.rewrite import replaced, substitute, walk
 from tilesched.ir.task import Task
@@ -96,7 +97,7 @@ def versions(task: Task) -> list[tuple[Expr, Task]]:
     if not tests or (condition := all_of(tests)) is FALSE:
         return [(TRUE, task)]
     interior = replace(task, value=replaced(task.value, dict.fromkeys(shortcuts, TRUE)), axes=tuple(axes))
-    return [(condition, interior), (TRUE, task)]
+    return [(condition, interior), (TRUE, replace(task, value=with_one_bound(task.value, task.axes[-1].var)))]
 
 
 def _target(task: Task, point: Point) -> Load:

@@ -2,6 +2,7 @@
 
 import math
 
+from tilesched.arch.common.memory import is_inside
 from tilesched.arch.common.scalars import Point, Scalars
 from tilesched.arch.instruction import Instruction, Queue, Unfit
 from tilesched.arch.site import Site
@@ -12,6 +13,7 @@ from tilesched.ir.expr import (
     Expr,
     Load,
     as_int,
+    call,
     cast,
     const,
     divides,
@@ -23,7 +25,7 @@ from tilesched.ir.expr import (
 )
 from tilesched.ir.layout import WARP_SIZE
 from tilesched.ir.program import Operation, Program
-from tilesched.ir.rewrite import substitute
+from tilesched.ir.rewrite import loads, substitute
 from tilesched.ir.signature import Tensor
 from tilesched.ir.task import Task
 from tilesched.ir.text import show
@@ -32,7 +34,7 @@ from tilesched.runtime.plan import address_of, stride_of
 
 WIDTHS = (16, 8, 4)
 ALIGNMENT = WIDTHS[-1]
-_MOST_COPIES = 128  # of one thread, all written out
+MOST_COPIES = 128  # of one thread, all written out
 
 
 def check_addressable(tensor: Tensor) -> None:
@@ -81,8 +83,8 @@ def _emit(task: Task, site: Site) -> None:
     width, last = _width(task, tensor, layout.run), task.axes[-1]
     run, threads = width * 8 // layout.bits, site.warps * WARP_SIZE
     counts = [*task.sizes[:-1], task.sizes[-1] // run]
-    if not 0 < math.prod(counts) <= _MOST_COPIES * threads or not divides(run, task.target.indices[-1] - last.var):
-        raise Unfit(f"it needs an aligned tile of constant size, with at most {_MOST_COPIES} runs for each thread.")
+    if not 0 < math.prod(counts) <= MOST_COPIES * threads or not divides(run, task.target.indices[-1] - last.var):
+        raise Unfit(f"it needs an aligned tile of constant size, with at most {MOST_COPIES} runs for each thread.")
     site.arguments.require_aligned_rows(tensor, width)
     with code.when(Scalars(site).value(task.when)):
         scalars = Scalars(site, task)
@@ -103,6 +105,8 @@ def _emit(task: Task, site: Site) -> None:
             rests = [scalars.value(edge - last.start - last.var, point) for edge in last.edges]
             length = minimum(run, *(maximum(rest, 0) for rest in rests if not divides(run, rest)))
             source = Load(tensor.name, tuple(scalars.value(index, point) for index in task.value.indices), tensor.dtype)
+            if loads(*task.value.indices):  # a table may point anywhere
+                inside = call("and", inside, is_inside(site, source))
             size = select(inside, byte_count(length, tensor.dtype), const(0))
             offset = layout.offset([substitute(index, point.coordinates) for index in task.target.indices])
             operands = u32(site.written_at[task.name] + offset), _address(site, source, bases), width

@@ -30,6 +30,8 @@ from tilesched.ir.text import show
 from tilesched.ir.thread import Pin, element
 
 M, N_STEP, LARGEST_N = 64, 8, 256
+_PANEL = 64  # columns; a piece of B may start at a multiple in any order and swizzle
+_MOST_ACROSS = 2  # the register file holds no more accumulators of the largest N
 _SELECTORS = 2  # PTX ISA, "Sparse matrix storage": a pair of each four lanes gives the metadata
 _FENCE, _COMMIT = "wgmma.fence.sync.aligned", "wgmma.commit_group.sync.aligned"
 _TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
@@ -44,17 +46,24 @@ def column_step(kind: Kind, columns: int) -> int:
 def _accepts(kind: Kind, op: Operation, program: Program) -> None:
     x = check_tiles(op, program, kind, "register")
     check_size(x.m, "M", M)
-    check_size(x.n, "N", column_step(kind, x.sizes[1]), LARGEST_N)
+    check_size(x.n, "N", column_step(kind, x.sizes[1]), LARGEST_N * (1 if kind.sparse else _MOST_ACROSS))
     check_size(x.k, "K", 2 * PAIR if kind.sparse else x.step)
 
 
+def _across(task: Task, storage: Storage, warps: int) -> int:
+    """Warpgroups that have too few rows to share out stand side by side, and share out the columns."""
+    x, groups = matrices(task), warps // WARPGROUP
+    is_free = not x.sparsity and storage.memory(x.a.buffer) == "shared"
+    return groups if is_free and groups and x.sizes[0] == M and x.sizes[1] % (groups * _PANEL) == 0 else 1
+
+
 def _layouts(task: Task, storage: Storage, warps: int) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
-    rows = matrices(task).m.size
-    if warps % WARPGROUP or not divides(warps // WARPGROUP * M, rows):
+    rows, across = matrices(task).m.size, _across(task, storage, warps)
+    if warps % WARPGROUP or not divides(warps // WARPGROUP // across * M, rows):
         raise Unfit(
             f"each warpgroup of {WARPGROUP} warps takes a multiple of {M} rows, but {warps} warps share {show(rows)}."
         )
-    return fragment_layouts(task, storage, warps)
+    return fragment_layouts(task, storage, warps, across)
 
 
 class _Issuer:
@@ -62,11 +71,16 @@ class _Issuer:
         self.kind, self.task, self.site, self.x = kind, task, site, matrices(task)
         self.results, self.held = accumulator(task, site), held_operand(task, site)
         rows, columns, _ = self.x.sizes
-        self.rows = range(0, rows, WARP_ROWS * site.warps)
-        if columns // 2 + WORKING_REGISTERS > site.launch_registers:
+        self.across = _across(task, site.storage, site.warps)
+        self.rows, self.columns = range(0, rows, WARP_ROWS * site.warps // self.across), columns // self.across
+        # ptxas allows one instruction only the registers that each thread of the block starts with.
+        most = min(2 * (site.launch_registers - WORKING_REGISTERS), LARGEST_N)
+        pieces = [] if kind.sparse else [n for n in range(LARGEST_N, 0, -_PANEL) if self.columns % n == 0]
+        self.width = next((n for n in (self.columns, *pieces) if n <= most), 0)
+        if not self.width:
             raise Unfit(
-                f"one instruction of {columns} columns needs {columns // 2 + WORKING_REGISTERS} registers, and ptxas "
-                f"allows it only the {site.launch_registers} that each thread of this block starts with. "
+                f"one instruction has room for {most} columns, in a block whose threads start with "
+                f"{site.launch_registers} registers, and {self.columns} do not divide into such multiples of {_PANEL}. "
                 "Use fewer columns, or fewer warps."
             )
 
@@ -78,21 +92,21 @@ class _Issuer:
         mode = _SWIZZLE_MODE[piece.swizzle] << 62
         return descriptor(piece.start, piece.leading // 16, piece.stride, mode), int(piece.transposed)
 
-    def issue(self, step: int, block: int, *metadata: Expr | int) -> None:
-        """One instruction: at `step` along A's K, for that block of each warpgroup's rows."""
-        x, site, spread = self.x, self.site, 2 if self.kind.sparse else 1
-        _, columns, depth = x.sizes
-        b_operand, b_order = self.described(x.b, x.n, ZERO, spread * step, spread * x.step)
+    def issue(self, step: int, block: int, column: int, *metadata: Expr | int) -> None:
+        """One instruction: at `step` along A's K, for that block of each warpgroup's rows, from that of its columns."""
+        x, site, spread, depth = self.x, self.site, 2 if self.kind.sparse else 1, self.x.sizes[2]
+        down, right = (ZERO, site.warp // WARPGROUP) if self.across > 1 else (site.warp // WARPGROUP, ZERO)
+        b_operand, b_order = self.described(x.b, x.n, right * self.columns + column, spread * step, spread * x.step)
         a_operands: list[Expr]
         if self.held:
             a_operands, orders = [*self.held[(block * depth + step) // 4 :][:4]], [b_order]
         else:
-            a_operand, a_order = self.described(x.a, x.m, site.warp // WARPGROUP * M + self.rows[block], step, x.step)
+            a_operand, a_order = self.described(x.a, x.m, down * M + self.rows[block], step, x.step)
             a_operands, orders = [a_operand], [a_order, b_order]
         summed = "f32" if self.task.target.dtype == "float32" else "s32"
-        shape, types = f"m{M}n{columns}k{spread * x.step}", f"{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
+        shape, types = f"m{M}n{self.width}k{spread * x.step}", f"{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
         accumulates = TRUE if step else call("not", self.task.fresh)
-        registers = self.results[block * columns // 2 :][: columns // 2]
+        registers = self.results[(block * self.columns + column) // 2 :][: self.width // 2]
         options = [1, 1] * (summed == "f32") + orders * self.kind.transposes  # the signs of A and B, and their orders
         opcode = f"wgmma.mma_async{'.sp' * self.kind.sparse}.sync.aligned.{shape}.{types}"
         site.code.ptx(opcode, *registers, *a_operands, b_operand, *metadata, accumulates, *options)
@@ -102,7 +116,8 @@ def _emit(kind: Kind, task: Task, site: Site) -> None:
     issuer = _Issuer(kind, task, site)
     for step in range(0, issuer.x.sizes[2], issuer.x.step):
         for block in range(len(issuer.rows)):
-            issuer.issue(step, block)
+            for column in range(0, issuer.columns, issuer.width):
+                issuer.issue(step, block, column)
     site.code.ptx(_COMMIT)
 
 
@@ -125,7 +140,7 @@ def _emit_sparse(kind: Kind, task: Task, site: Site) -> None:
         for step in range(odd * PAIR, depth, 2 * PAIR):
             for block in range(len(issuer.rows)):
                 positions = element(registers[block, step // span * span], 0)
-                issuer.issue(step, block, positions, step // (2 * PAIR) % _SELECTORS)
+                issuer.issue(step, block, 0, positions, step // (2 * PAIR) % _SELECTORS)
         code.ptx(_COMMIT)
 
 

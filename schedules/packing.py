@@ -1,0 +1,52 @@
+"""Give a product with few rows more of them: all those that read the same columns, whatever axes count them."""
+
+from tilesched.ir.contraction import contraction
+from tilesched.ir.expr import Load, as_int, counter, divides
+from tilesched.ir.program import Axis, Operation
+from tilesched.ir.rewrite import substitute
+from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.exposure import divisors_of, inline_views, through_views
+
+FEW_ROWS = 32
+"""With more along one axis, tiles are full enough, and a packed result is not worth its copy."""
+_COLUMNS_A_ROW = 8
+
+
+def pack_rows(s: Schedule, name: str) -> bool:
+    """Whether the sum `name` had rows to pack."""
+    if s.program.operations[name].combiner != "add" or s.program.paths[name]:
+        return False
+    if not (product := contraction(op := through_views(s, name))) or not product.m + product.n:
+        return False
+    columns = max(product.m + product.n, key=lambda axis: axis.size.high)
+    streamed = product.b if columns in product.n else product.a
+    rows = sorted(product.m if columns in product.n else product.n, key=lambda axis: -axis.size.high)
+    groups = {axis: _group(op, axis, streamed) for axis in (*product.batch, *rows)}
+    into = min(rows, key=lambda axis: axis.size.high) if len(rows) > 1 else next(iter(rows), None)
+    others = [axis for axis in op.spatial if axis in groups and axis is not into]
+    if not others or any(axis.size.high > FEW_ROWS for axis in rows):
+        return False
+    grouped = max(reversed(others), key=groups.__getitem__)
+    count = into.size.high if into else 1
+    if columns.size.high < _COLUMNS_A_ROW * count or (
+        into and (groups[grouped] == 1 or (count, grouped in rows) == (1, True))
+    ):
+        return False
+    inline_views(s, name)
+    axes = dict(zip(op.axes, s.axes(name), strict=True))
+    s.pack(axes[grouped], groups[grouped], axes[into] if into else None)
+    return True
+
+
+def _group(op: Operation, axis: Axis, operand: Load) -> int:
+    """How many neighbours along `axis` read the same of `operand`."""
+    if axis.var not in operand.variables:
+        return as_int(axis.size) or 1
+    for size in sorted(divisors_of(op, axis.var), reverse=True):
+        member = counter("#member", "axis", size)
+        if (
+            divides(size, axis.size)
+            and member not in substitute(operand, {axis.var: axis.var * size + member}).variables
+        ):
+            return size
+    return 1

@@ -1,0 +1,259 @@
+"""How TMA sees a copy: as boxes of a tensor map."""
+
+import itertools
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.instruction import Unfit
+from tilesched.arch.site import Site, Storage
+from tilesched.ir.dtypes import BITS, byte_count
+from tilesched.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Load,
+    Var,
+    as_int,
+    call,
+    cast,
+    const,
+    counter,
+    divides,
+    equal,
+    less,
+    minimum,
+    select,
+)
+from tilesched.ir.layout import ATOM_ROWS
+from tilesched.ir.program import Axis, Operation, Program
+from tilesched.ir.regions import is_gathered
+from tilesched.ir.rewrite import loads, substitute
+from tilesched.ir.signature import Tensor
+from tilesched.ir.task import Task
+from tilesched.ir.text import show
+from tilesched.ir.thread import u32
+from tilesched.runtime.plan import TensorMap, stride_of
+
+# The limits of cuTensorMapEncodeTiled.
+ALIGNMENT = 16
+LONGEST_BOX = 256
+MOST_DIMENSIONS = 5
+_LINE = 128
+"""A box starts at a multiple of so many bytes in shared memory. The swizzle follows from its address."""
+
+
+def _dimensions(op: Operation, access: Load) -> dict[Var, int]:
+    """The dimension of `access` that each axis longer than one steps along."""
+    wide = [axis.var for axis in op.axes if axis.size is not ONE]
+    found = {}
+    for d, index in enumerate(access.indices):
+        if used := [var for var in wide if var in index.variables]:
+            if used[0] in found or not (index - used[0]).variables.isdisjoint(wide):
+                raise Unfit(f"TMA moves boxes, and {show(access)} is none.")
+            found[used[0]] = d
+    if list(found) != wide or (wide and found[wide[-1]] != len(access.indices) - 1) or op.axes[-1].size is ONE:
+        raise Unfit(
+            f"TMA keeps the order of dimensions and needs a run of the last, which {show(access)} does not give."
+        )
+    return found
+
+
+def _runs(op: Operation, access: Load) -> tuple[int, dict[Var, int]]:
+    """For a matrix that is no box: how many of its rows at a time are one, and that one's dimensions."""
+    wide = [axis for axis in op.axes if axis.size is not ONE]
+    size = as_int(wide[0].size) if len(wide) == 2 else None
+    for height in (h for h in range(size or 0, 0, -1) if (size or 0) % h == 0):
+        rows, within = wide[0], counter("#row", "offset", height)
+        first = counter("#run", "offset", rows.size // height) * height + (ZERO if isinstance(op, Task) else rows.start)
+        run = substitute(access, {rows.var: first + within if height > 1 else first})
+        axes = tuple(replace(rows, var=within, size=const(height)) if axis is rows else axis for axis in op.axes)
+        assert isinstance(run, Load)
+        with suppress(Unfit):
+            found = _dimensions(replace(op, axes=axes), run)
+            return height, {rows.var if var is within else var: d for var, d in found.items()}
+    raise Unfit(f"TMA moves boxes, and {show(access)} is none.")
+
+
+def _shape(op: Operation, access: Load) -> tuple[int | None, dict[Var, int]]:
+    """The rows in a run, if they are gathered, and the dimensions of a box."""
+    try:
+        return None, _dimensions(op, access)
+    except Unfit:
+        if access is not op.value or not is_gathered(access):
+            raise
+    return _runs(op, access)
+
+
+def accepts(op: Operation, program: Program, source: str, destination: str) -> None:
+    value = op.value
+    if op.combiner or not isinstance(value, Load) or not op.axes:
+        raise Unfit(
+            "TMA only copies, and this computes. Stage its operand with cache_read, or its result with cache_write."
+        )
+    if (program.by_name[value.buffer].memory, program.by_name[op.name].memory) != (source, destination):
+        raise Unfit("it must copy between global and shared memory.")
+    _shape(op, value) if source == "global" else _dimensions(op, value)
+    check_addressable(program.by_name[value.buffer if source == "global" else op.name])
+
+
+def check_addressable(tensor: Tensor) -> None:
+    if len(tensor.shape) > MOST_DIMENSIONS:
+        raise Unfit(f"{tensor.name} has {len(tensor.shape)} dimensions; TMA addresses up to {MOST_DIMENSIONS}.")
+    if (columns := as_int(tensor.shape[-1])) is not None and (row := byte_count(columns, tensor.dtype)) % ALIGNMENT:
+        raise Unfit(f"the rows of {tensor.name} take {row:,} bytes, and TMA addresses only multiples of {ALIGNMENT}.")
+    if any(extent.high == 0 or extent.low >= 2**31 for extent in tensor.shape):
+        raise Unfit(f"TMA needs each extent of {tensor} to be from 1 to 2^31 - 1.")
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A copy cut into boxes of one panel's width, all of one height."""
+
+    far: Load
+    near: Load
+    rows: Axis | None
+    height: int
+    corners: list[dict[Var, Expr]]
+    dimensions: dict[Var, int]
+    gathered: bool
+    """Each run of rows comes from a place of its own, so the tensor's edges say nothing of theirs."""
+
+
+def boxes_of(task: Task, storage: Storage, parts: int = 1) -> Boxes:
+    """With `parts`, the boxes are low enough for so many blocks to have an equal share of the rows."""
+    assert isinstance(task.value, Load)
+    loading = storage.memory(task.name) == "shared"
+    far, near = (task.value, task.target) if loading else (task.target, task.value)
+    layout = storage.shared(near.buffer)
+    if near.buffer in storage.scales:
+        raise Unfit("block scales are placed in words of four, and TMA moves no less than 16 bytes. Use cp.async.")
+    *outer, columns = (axis for axis in task.axes if axis.size is not ONE)
+    sizes = dict(zip(task.axes, task.sizes, strict=True))
+    if not all(sizes.values()):
+        raise Unfit("TMA needs a tile of constant size.")
+    if not loading and sizes[columns] % layout.panel_columns:
+        raise Unfit(
+            f"a swizzle of {layout.swizzle} bytes stores {layout.panel_columns} columns at a time, "
+            f"and the tile has {sizes[columns]}. Use a narrower swizzle."
+        )
+    if any(i.low < 0 or i.high >= n for i, n in zip(near.indices, storage.shapes[near.buffer], strict=True)):
+        raise Unfit(f"it reaches beyond the tile of {near.buffer}. Split by factors that divide the tile.")
+    rows = (
+        outer[-1]
+        if outer and (layout.row(near.indices) - outer[-1].var).variables.isdisjoint([outer[-1].var])
+        else None
+    )
+    steps: dict[Axis, list[Expr]] = {axis: [const(i) for i in range(sizes[axis])] for axis in outer}
+    steps[columns] = [const(i) for i in range(0, sizes[columns], layout.panel_columns)]
+    height, (run, dimensions) = 1, _shape(task, far)
+    if run and not rows:
+        raise Unfit(f"it gathers rows, which must be neighbours in {near.buffer}.")
+    atom = 1 if run and layout.pitch == _LINE else ATOM_ROWS
+    if rows and task.bands:
+        height, steps[rows] = task.bands.height, [task.bands.first + offset for offset in task.bands.offsets]
+    elif rows:
+        share = sizes[rows] // parts if sizes[rows] % (parts * ATOM_ROWS) == 0 else sizes[rows]
+        height = next(
+            h
+            for h in range(min(share, LONGEST_BOX), 0, -1)
+            if math.gcd(share, run or 0) % h == 0 and (h == share or h % atom == 0 or h == 1)
+        )
+        steps[rows] = [const(i) for i in range(0, sizes[rows], height)]
+    corners = [{axis.var: i for axis, i in zip(steps, at, strict=True)} for at in itertools.product(*steps.values())]
+    for corner in corners:
+        if not divides(
+            layout.alignment if atom > 1 else _LINE,
+            layout.offset([substitute(i, corner) for i in near.indices], swizzled=False),
+        ):
+            raise Unfit(
+                f"its boxes must start at multiples of {atom} rows and {layout.panel_columns} columns of {near.buffer}."
+            )
+        if not divides(8 * ALIGNMENT, substitute(far.indices[-1], corner) * layout.bits):
+            raise Unfit(f"its boxes must start at multiples of {ALIGNMENT} bytes in a row of {far.buffer}.")
+    return Boxes(far, near, rows, height, corners, dimensions, bool(run))
+
+
+def varies(e: Expr) -> bool:
+    return bool(loads(e)) or any(v.kind not in ("size", "scalar") for v in e.variables)
+
+
+def rows_left(task: Task, storage: Storage, boxes: Boxes) -> Expr | None:
+    """The valid rows from a load's first, where it must not read on and its tensor map cannot stop it."""
+    rows = boxes.rows
+    is_zeroed = rows is not None and task.axes.index(rows) in task.zeroed
+    if rows is None or not (is_zeroed or boxes.gathered):
+        return None
+    ends = [edge - rows.start for edge in rows.edges]
+    if not boxes.gathered:
+        ends = [end for end in ends if varies(end + boxes.far.indices[boxes.dimensions[rows.var]] - rows.var)]
+    if ends and is_zeroed and storage.shared(task.name).pitch != _LINE:
+        raise Unfit(f"to stop at any row, as {rows.var.name} does, it needs a swizzle of {_LINE} bytes.")
+    return minimum(*ends) if ends else None
+
+
+def tensor_map_of(task: Task, site: Site, boxes: Boxes) -> Var:
+    """The map ends where the copy's valid indices end, so that TMA fills with zeros or drops what lies beyond."""
+    tensor, layout = site.storage.buffers[boxes.far.buffer], site.storage.shared(boxes.near.buffer)
+    storing = boxes.far is task.target
+    extents, box, dimensions = list(tensor.shape), [1] * len(tensor.shape), boxes.dimensions
+    for n, axis in enumerate(task.axes):
+        if not storing and (n not in task.zeroed or (axis is boxes.rows and boxes.gathered)):
+            continue
+        d = n if storing else dimensions.get(axis.var, n)
+        for edge in axis.edges:
+            end = edge - axis.start + boxes.far.indices[d] - task.index(axis)
+            if varies(end):
+                if storing and axis is not task.axes[-1]:  # threads store the boxes that it cuts
+                    continue
+                if not storing and axis is boxes.rows:  # lower boxes load what it cuts
+                    continue
+                raise Unfit(
+                    f"{axis.var.name} ends at {show(edge)}, which varies within the kernel; "
+                    "along a row, TMA stops only at a fixed edge."
+                )
+            extents[d] = minimum(extents[d], end)
+        if storing and axis.start.low < 0:
+            raise Unfit("TMA does not store at negative indices.")
+    box[-1] = layout.panel_columns
+    if boxes.rows and boxes.rows.var in dimensions:
+        box[dimensions[boxes.rows.var]] = boxes.height
+    strides = tuple(byte_count(stride_of(tensor.name, d), tensor.dtype) for d in range(len(box) - 1))
+    require = site.arguments.require
+    site.arguments.require_aligned_rows(tensor, ALIGNMENT)
+    for stride in strides:
+        require(less(0, stride), f"the strides of {tensor.name} are positive")
+    for extent in extents:
+        require(call("and", less(0, extent), less(extent, 2**31 - 2**16)), f"{tensor.name} is not empty")
+    if storing:
+        require(
+            equal(byte_count(extents[-1], tensor.dtype) % ALIGNMENT, 0),
+            f"the rows of {tensor.name} take a multiple of {ALIGNMENT} bytes",
+        )
+    together = _to_a_byte(tensor.dtype)
+    if together > 1:
+        require(equal(extents[-1] % together, 0), f"the rows of {tensor.name} are read in whole bytes")
+    extents[-1], box[-1] = extents[-1] // together, box[-1] // together
+    element = byte_count(together, tensor.dtype)
+    return site.arguments.tensor_map(
+        TensorMap(tensor.name, element, tuple(extents), strides, tuple(box), layout.swizzle)
+    )
+
+
+def _to_a_byte(dtype: str) -> int:
+    """Elements smaller than a byte move as bytes."""
+    return max(8 // BITS[dtype], 1)
+
+
+def operands_of(
+    scalars: Scalars, boxes: Boxes, corner: dict[Var, Expr], stage: Expr, valid: Expr = TRUE
+) -> tuple[Expr, list[Expr]]:
+    """A box's address and coordinates. One that is not `valid` lies outside the tensor, and so holds zeros."""
+    layout, row = scalars.site.storage.shared(boxes.near.buffer), boxes.rows and boxes.rows.var
+    offset = layout.offset([scalars.value(substitute(i, corner)) for i in boxes.near.indices], swizzled=False)
+    indices = (select(valid, i, const(-LONGEST_BOX)) if row in i.variables else i for i in boxes.far.indices)
+    *outer, last = (substitute(i, corner) for i in indices)
+    coordinates = (last // _to_a_byte(boxes.far.dtype), *reversed(outer))
+    return u32(stage + offset), [cast("int32", scalars.value(i)) for i in coordinates]
