@@ -45,10 +45,10 @@ _MAKERS: dict[str, Callable[[Workload], dict[str, Peer]]] = {
 }
 
 
-def peers_of(workload: Workload) -> dict[str, Peer]:
+def peers_of(workload: Workload, triton: bool = False) -> dict[str, Peer]:
     if workload.operator not in _MAKERS:
         raise TileschedError(f"the benchmark has no peer for {workload.operator}.")
-    return _MAKERS[workload.operator](workload)
+    return _MAKERS[workload.operator](workload) | (product_peers.triton(workload) if triton else {})
 
 
 def formula_of(workload: Workload) -> Callable[[Sequence[Any]], Any] | None:

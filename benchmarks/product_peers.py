@@ -15,6 +15,11 @@ from tilesched.autotune.workloads import Workload
 from tilesched.schedules.formats import Block, format_of, scale_blocks
 
 _DENSE_SIDE = 4096
+_TRITON_ONLY = {
+    "max_autotune": True,
+    "max_autotune_gemm_backends": "TRITON",
+    "triton.enable_persistent_tma_matmul": True,
+}
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -42,9 +47,9 @@ def _linear(operands: Sequence[Any], out: Any) -> Any:
     return torch.matmul(a, b.mT, out=out if out.dtype == a.dtype else None)
 
 
-def _compiled(function: Callable[..., Any]) -> Peer:
-    """In the default mode. It compiles on its first call, once for all sets of operands and both libraries."""
-    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+def _compiled(function: Callable[..., Any], options: dict[str, Any] | None = None) -> Peer:
+    """It compiles on its first call, once for all sets of operands and both libraries."""
+    compiled = torch.compile(function, dynamic=False, fullgraph=True, options=options)
     return Peer(lambda operands, out: compiled(*operands))
 
 
@@ -67,6 +72,40 @@ def at_dense_rate(operations: float) -> dict[str, Peer]:
     return _through_both(f"{{}}'s rate at {_DENSE_SIDE}^3", peer)
 
 
+def _oriented(layout: str, operands: Sequence[Any]) -> list[Any]:
+    return [x.mT if letter == "t" else x for x, letter in zip(operands, layout, strict=False)]
+
+
+def _formula(steps: list[str], oriented: Callable[[Sequence[Any]], list[Any]]) -> Callable[..., Any]:
+    def formula(*operands: Any) -> Any:
+        x, addends = torch.matmul(*oriented(operands)), list(operands[2:])
+        for step in steps:
+            x = _ACTIVATIONS[step](x) if step in _ACTIVATIONS else x + addends.pop(0)
+        return x
+
+    return formula
+
+
+def _gated(workload: Workload) -> Callable[..., Any]:
+    activation = _ACTIVATIONS[workload.parameters.get("activation", "silu")]
+    return lambda a, gate, up: activation(a @ gate.mT) * (a @ up.mT)
+
+
+def triton(workload: Workload) -> dict[str, Peer]:
+    """What `torch.compile` finds among its Triton templates in max-autotune mode, for products of 16-bit floats."""
+    p = workload.parameters
+    if workload.operator not in ("gemm", "gated_gemm") or p.get("dtype", "bfloat16") not in ("bfloat16", "float16"):
+        return {}
+    steps = p["epilogue"].split("+") if p.get("epilogue") else []
+    plain = _formula(steps, partial(_oriented, p.get("layout", "nt")))
+    torch.compiler.reset()
+    return {
+        "Triton": replace(
+            _compiled(plain if workload.operator == "gemm" else _gated(workload), _TRITON_ONLY), second=True
+        )
+    }
+
+
 def gemm(workload: Workload) -> dict[str, Peer]:
     p = workload.parameters
     own, layout = format_of(p.get("dtype", "bfloat16")), p.get("layout", "nt")
@@ -75,10 +114,7 @@ def gemm(workload: Workload) -> dict[str, Peer]:
         raise TileschedError(f"the benchmark has no peer for a GEMM with {p}.")
     if is_narrow:
         return _narrow(own.element, blocks)
-
-    def oriented(operands: Sequence[Any]) -> list[Any]:
-        return [x.mT if letter == "t" else x for x, letter in zip(operands, layout, strict=False)]
-
+    oriented = partial(_oriented, layout)
     if p.get("epilogue"):
         return _with_epilogue(p["epilogue"].split("+"), oriented, own.tf32)
     name = "torch.bmm ({})" if p.get("batch") else "{}"
@@ -89,11 +125,7 @@ def gemm(workload: Workload) -> dict[str, Peer]:
 
 
 def _with_epilogue(steps: list[str], oriented: Callable[[Sequence[Any]], list[Any]], tf32: bool) -> dict[str, Peer]:
-    def formula(*operands: Any) -> Any:
-        x, addends = torch.matmul(*oriented(operands)), list(operands[2:])
-        for step in steps:
-            x = _ACTIVATIONS[step](x) if step in _ACTIVATIONS else x + addends.pop(0)
-        return x
+    formula = _formula(steps, oriented)
 
     def activated(x: Sequence[Any], out: Any) -> Any:
         """Its GELU is the tanh form, which is cheaper than the exact one."""
@@ -139,10 +171,7 @@ def _narrow(element: str, blocks: list[Block]) -> dict[str, Peer]:
 
 def gated_gemm(workload: Workload) -> dict[str, Peer]:
     """As two products, and as one with the weights joined beforehand."""
-    activation = _ACTIVATIONS[workload.parameters.get("activation", "silu")]
-
-    def apart(a: Any, gate: Any, up: Any) -> Any:
-        return activation(a @ gate.mT) * (a @ up.mT)
+    activation, apart = _ACTIVATIONS[workload.parameters.get("activation", "silu")], _gated(workload)
 
     def joined(a: Any, weights: Any) -> Any:
         gate, up = (a @ weights.mT).chunk(2, -1)

@@ -31,6 +31,8 @@ class Peer:
     """Its operands from the operator's inputs. It is called for each set of them, outside the timing."""
     baseline: bool = False
     """It races only if no other peer can."""
+    second: bool = False
+    """It races beside the others, and is reported apart."""
     expected: Callable[[Sequence[Any]], Any] | None = None
     """The right result for its operands, if that is not the kernel's."""
     share: float = 1.0
@@ -119,21 +121,23 @@ def race(
         return [(prepare(inputs), out) for inputs, out in sets]
 
     def enter(name: str, peer: Peer) -> None:
-        work = _work(peer, own := prepared(peer.prepare))
-        right = peer.expected(own[0][0]) if peer.expected else ours
-        _require_agreement(_replayed(work), right, "its result differs")
-        works[name] = work
+        try:
+            work = _work(peer, own := prepared(peer.prepare))
+            right = peer.expected(own[0][0]) if peer.expected else ours
+            _require_agreement(_replayed(work), right, "its result differs")
+            works[name] = work
+        except Exception as error:  # the libraries refuse with errors of many classes
+            skipped[name] = " ".join(_reason(error).split())[:_REASON_LENGTH]
+            with suppress(RuntimeError):  # PyTorch's next launch reports, and so clears, what a failed capture left
+                ours.new_ones(1)
 
     for baseline in (False, True):
-        for name in [] if works else [name for name, peer in peers.items() if peer.baseline == baseline]:
-            try:
-                enter(name, peers[name])
-            except Exception as error:  # the libraries refuse with errors of many classes
-                skipped[name] = " ".join(_reason(error).split())[:_REASON_LENGTH]
-                with suppress(RuntimeError):  # PyTorch's next launch reports, and so clears, what a failed capture left
-                    ours.new_ones(1)
+        for name in [] if works else [x for x, peer in peers.items() if peer.baseline == baseline and not peer.second]:
+            enter(name, peers[name])
     if not works:
         raise ts.TileschedError("no peer can race. " + " ".join(f"{name}: {why}" for name, why in skipped.items()))
+    for name in (name for name, peer in peers.items() if peer.second):
+        enter(name, peers[name])
     own = _work(Peer(lambda inputs, out: kernel(*inputs, out=out)), sets)
     first, *others = _stopwatch().compare([own, *works.values()], ROUNDS, ROUND_SECONDS)
     return Times(first, {name: time * peers[name].share for name, time in zip(works, others, strict=True)}, skipped)

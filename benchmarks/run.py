@@ -66,14 +66,14 @@ def tuned_kernels(workloads: Sequence[Workload], log: Path, trials: int, more: b
         yield from (partial(tuned, workload) for workload in workloads)
 
 
-def measure(workload: Workload, kernel: ts.Kernel) -> dict[str, Any]:
+def measure(workload: Workload, kernel: ts.Kernel, triton: bool = False) -> dict[str, Any]:
     from benchmarks.peers import formula_of, peers_of  # with PyTorch, which the building processes do without
     from benchmarks.race import race
 
     signature, steering = kernel.plan.signature, _steering(workload)
     verdict = ts.check(kernel, *(steering.get(tensor.name) for tensor in signature.inputs))
-    times = race(kernel, peers := peers_of(workload), fixed_inputs(workload), formula_of(workload))
-    peer = min(times.peers, key=times.peers.__getitem__)
+    times = race(kernel, peers := peers_of(workload, triton), fixed_inputs(workload), formula_of(workload))
+    peer = min((name for name in times.peers if not peers[name].second), key=times.peers.__getitem__)
     return {
         "suite": workload.suite,
         "name": workload.name,
@@ -83,6 +83,7 @@ def measure(workload: Workload, kernel: ts.Kernel) -> dict[str, Any]:
         "peer_seconds": times.peers[peer],
         "ratio": times.peers[peer] / times.ours,
         "baseline": peers[peer].baseline,
+        "second_ratios": {name: time / times.ours for name, time in times.peers.items() if peers[name].second},
         "settings": times.peers,
         "skipped": times.skipped,
         "tflops": operations_of(workload) / times.ours / 1e12,
@@ -115,7 +116,8 @@ def table(rows: list[dict[str, Any]]) -> str:
             in_bytes = r.get("memory_bound") or not r["tflops"]
             rate = f"{r['terabytes_a_second']:.2f} TB/s" if in_bytes else f"{r['tflops']:.0f}"
             cells = f"{r['seconds'] * 1e6:.1f} | {rate} | {r['peer_seconds'] * 1e6:.1f} | {r['ratio']:.3f}"
-            lines.append(f"| {name} | {cells} | {r['peer']}{', as a baseline' if r.get('baseline') else ''} |")
+            seconds = "".join(f"; {peer}: {ratio:.3f}" for peer, ratio in r.get("second_ratios", {}).items())
+            lines.append(f"| {name} | {cells} | {r['peer']}{', as a baseline' * bool(r.get('baseline'))}{seconds} |")
         mean = statistics.geometric_mean(r["ratio"] for r in own)
         lines.append(f"| **{suite}**, geometric mean | | | | **{mean:.3f}** | |")
     return "\n".join(lines)
@@ -144,6 +146,7 @@ def main() -> int:
     parser.add_argument("--again", action="store_true", help="time rows again that the results already have")
     parser.add_argument("--trials", type=int, default=64, help="with 0, what the log lacks is predicted, not tuned")
     parser.add_argument("--tune-more", action="store_true", help="tune up to --trials even where the log has a winner")
+    parser.add_argument("--triton", action="store_true", help="race Triton too on products; it tunes for each row")
     options = parser.parse_args()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool takes longer to start than a kernel to build
 
@@ -172,7 +175,7 @@ def main() -> int:
     with closing(kernels):
         for workload, kernel in zip(left, kernels, strict=False):
             try:
-                row = rows[key(workload)] = measure(workload, kernel())
+                row = rows[key(workload)] = measure(workload, kernel(), options.triton)
             except Exception as error:  # one workload must not end the run
                 failures += 1
                 print(f"{workload.name} failed: {type(error).__name__}: {error}", file=sys.stderr)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilesched as ts
+from benchmarks.chart import chart
 from benchmarks.counts import bytes_of, is_memory_bound, operations_of, traffic_of
 from benchmarks.data import fixed_inputs
 from tests.support import build_quietly, by_rule
@@ -32,6 +33,15 @@ def test_the_logged_schedule_replays_and_lowers(workload):
     assert best.origin == "measured"
     tasks = [task for launch in lower(schedule.program, schedule.target, "k") for task in launch.unit.tasks]
     assert any("wgmma" in str(task.instruction) for task in tasks) == bool(operations_of(workload))
+
+
+def test_the_chart_and_the_tables_show_the_results():
+    docs = FOLDER.parent / "docs"
+    assert (docs / "performance.svg").read_text("utf-8") == chart(ROWS)
+    lines = (docs / "performance.md").read_text("utf-8").splitlines()
+    for row in ROWS:
+        start, ratio = f"| {row['name']} | {row['seconds'] * 1e6:.1f} |", f"| {row['ratio']:.3f} |"
+        assert any(line.startswith(start) and ratio in line for line in lines), row["name"]
 
 
 def test_every_workload_is_declared_and_every_published_row_is_a_workload():
@@ -70,7 +80,7 @@ def test_the_peers_compute_what_is_declared(operator, options, monkeypatch):
     inputs, out = new_arguments(signature, fixed_inputs(workload), "cpu")
     arrays = [x.double().numpy().astype(numpy_type(t.dtype)) for x, t in zip(inputs, signature.inputs, strict=True)]
     right = ts.interpret(declared, *arrays).astype("float64")
-    for name, peer in peers_of(workload).items():
+    for name, peer in peers_of(workload, triton=True).items():
         if not name.startswith(("cuSPARSELt", "torch._scaled_mm")):
             found = peer.call(peer.prepare(inputs), out.zero_()).double().numpy()
             assert found.shape == right.shape and np.linalg.norm(found - right) < 0.01 * np.linalg.norm(right), name
@@ -141,6 +151,10 @@ def test_a_race_scales_a_peer_by_its_share_and_holds_the_kernel_to_the_formula(m
     kernel.plan = SimpleNamespace(signature=gemm(8, 8, 8).signature)
     peers = {"larger": race.Peer(lambda x, out: kernel(*x), share=0.25)}
     assert race.race(kernel, peers, formula=lambda x: kernel(*x).float()) == race.Times(1.0, {"larger": 0.25}, {})
+    second = {"second": race.Peer(lambda x, out: kernel(*x), second=True)}
+    assert race.race(kernel, peers | second).peers == {"larger": 0.25, "second": 1.0}
+    with pytest.raises(ts.TileschedError, match="no peer can race"):
+        race.race(kernel, second)
     with pytest.raises(ts.CheckError, match="differs from PyTorch's"):
         race.race(kernel, peers, formula=lambda x: torch.mm(*x).float())
 
