@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilesched.arch.common.numbers import FULL_WARP
+from tilesched.arch.common import lanes
 from tilesched.arch.sm100 import memory
 from tilesched.ir.expr import Expr, const, equal
 from tilesched.ir.sync import Channel, Fence, Side, Signal, Sync, Tmem
@@ -37,14 +37,14 @@ def emit_block_signal(code: Code, node: Signal, offsets: Offsets, tmem: TmemUse)
         case Fence(_, kind):
             code.ptx(memory.FENCES[kind])
         case Sync(_, "warp"):
-            code.ptx("bar.warp.sync", u32(FULL_WARP))
+            lanes.meet(code)
         case Sync(_, "block"):
             code.ptx("bar.sync", u32(0))
         case Sync(_, "cluster"):  # without TMEM it orders no data: the fence above is all that the peers need
             code.ptx("barrier.cluster.arrive" + ".relaxed" * (not tmem.columns))
             code.ptx("barrier.cluster.wait")
         case Tmem(_, "reserve"):
-            code.ptx("bar.warp.sync", u32(FULL_WARP))
+            lanes.meet(code)
             memory.reserve(code, slot, tmem.columns, tmem.paired)
         case Tmem(_, "locate"):
             memory.locate(code, slot)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 
 from tilesched.arch.catalogue import QUEUES, instruction_of
-from tilesched.arch.common.numbers import FULL_WARP
+from tilesched.arch.common import lanes
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.frame import Offsets, barrier_address
 from tilesched.arch.site import Site
@@ -102,7 +102,7 @@ class Signals:
             case Sync(_, "role") if site.warps > 1:
                 code.ptx("bar.sync", u32(self.number), u32(site.warps * WARP_SIZE))
             case Sync():
-                code.ptx("bar.warp.sync", u32(FULL_WARP))
+                lanes.meet(code)
 
     def turn(self, action: str) -> None:
         """Each warpgroup waits at a named barrier of its own, at which the one before it arrives."""

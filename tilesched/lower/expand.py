@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from tilesched.arch.catalogue import instruction_of
-from tilesched.arch.common.numbers import FULL_WARP, any_lane
+from tilesched.arch.common.lanes import any_lane, assign_uniform
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.frame import TmemUse, emit_block_signal
 from tilesched.arch.signals import Signals
@@ -37,15 +37,7 @@ class Lowered:
 def expand(unit: Unit) -> Lowered:
     code, arguments = Code(unit.storage.buffers, unit.target.features), Arguments()
     code.add(Let(LANE, THREAD % WARP_SIZE))
-    # The shuffle tells ptxas that the value is the same in all lanes.
-    code.ptx(
-        "shfl_sync.idx.b32",
-        shuffled := code.register("warp", "uint32"),
-        u32(THREAD // WARP_SIZE),
-        u32(0),
-        u32(31),
-        u32(FULL_WARP),
-    )
+    assign_uniform(code, shuffled := code.register("warp", "uint32"), u32(THREAD // WARP_SIZE))
     warp = code.let("warp", cast(INDEX, shuffled), (0, unit.warps - 1))
     with code.block() as roles:
         _roles(unit, code, arguments, warp)

@@ -2,12 +2,12 @@
 
 import math
 
-from tilesched.arch.common.numbers import PTX_TYPES, join
+from tilesched.arch.common.numbers import EXPONENT_BIAS, PTX_TYPES, join
 from tilesched.ir.dtypes import INDEX, MANTISSA_BITS
 from tilesched.ir.expr import ZERO, Call, Const, Expr, as_int, cast, const, divides
 from tilesched.ir.thread import Code, u32
 
-_EXPONENT_BIAS = {"float16": 15, "bfloat16": 127}
+_HALVES = ("float16", "bfloat16")
 _BOTH = 2**16 + 1
 _NEGATIVE = 2**15
 _AND_THEN_OR = 0xEA  # PTX ISA, "lop3": the table of (a & b) | c
@@ -17,10 +17,10 @@ _ONE_BYTE = 0x4440  # PTX ISA, "prmt": add a byte's number, for that byte and th
 def scaled_integer(value: Expr) -> tuple[Expr, Expr | None] | None:
     """The integer and its factor, if `value` rounds their product to the factor's 16-bit type, or has no factor."""
     match value:
-        case Call("cast", (Call("mul", factors),), dtype) if dtype in _EXPONENT_BIAS:
+        case Call("cast", (Call("mul", factors),), dtype) if dtype in _HALVES:
             sources = {x.args[0].dtype: x.args[0] for x in factors if isinstance(x, Call) and x.op == "cast"}
             return (sources[INDEX], sources[dtype]) if sources.keys() == {INDEX, dtype} else None
-        case Call("cast", (Call("cast", (integer,)),), dtype) if dtype in _EXPONENT_BIAS and integer.dtype == INDEX:
+        case Call("cast", (Call("cast", (integer,)),), dtype) if dtype in _HALVES and integer.dtype == INDEX:
             return integer, None
     return None
 
@@ -28,7 +28,7 @@ def scaled_integer(value: Expr) -> tuple[Expr, Expr | None] | None:
 def _twice(value: float, dtype: str) -> Expr:
     """A word of two floats, which must be normal and exact."""
     (fraction, exponent), unit = math.frexp(abs(value)), 2 ** MANTISSA_BITS[dtype]
-    bits = (exponent - 2 + _EXPONENT_BIAS[dtype]) * unit + int(2 * fraction * unit) + _NEGATIVE * (value < 0)
+    bits = (exponent - 2 + EXPONENT_BIAS[dtype]) * unit + int(2 * fraction * unit) + _NEGATIVE * (value < 0)
     return u32(bits * _BOTH)
 
 

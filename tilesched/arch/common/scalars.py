@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from tilesched.arch.common import memory, numbers, pairs
+from tilesched.arch.common import functions, memory, numbers, pairs
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, INDEX, is_float, is_narrow
 from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, linear, select
@@ -104,10 +104,6 @@ class Scalars:
         value = self.value(self.task.value, point)
         return select(self._is_data(point), value, const(0, value.dtype))
 
-    def stored_pair(self, low: Point, high: Point) -> Expr:
-        """The task's 16-bit values at two points, in one word."""
-        return self.stored_word([low, high])
-
     def stored_word(self, points: Sequence[Point]) -> Expr:
         """The bits of the task's values at as many points as share a register."""
         assert self.task
@@ -197,13 +193,13 @@ class Scalars:
                 a is b
             ):
                 scale = a.value * math.log2(math.e)
-                return numbers.approximate(self.code, "ex2", at(x) * scale + at(y) * -scale)  # one fused operation
+                return functions.approximate(self.code, "ex2", at(x) * scale + at(y) * -scale)  # one fused operation
             case Call("exp" | "exp2" as op, (x,), "float32"):
-                return numbers.approximate(self.code, "ex2", at(x) * math.log2(math.e) if op == "exp" else at(x))
+                return functions.approximate(self.code, "ex2", at(x) * math.log2(math.e) if op == "exp" else at(x))
             case Call("tanh", (x,), "float32"):
-                return numbers.tanh(self.code, at(x))
+                return functions.tanh(self.code, at(x))
             case Call("erf", (x,), "float32") if self.task:
-                return numbers.erf(self.code, at(x))
+                return functions.erf(self.code, at(x))
             case Call("div", (x, y), "float32") if e in self._exact:
                 return at(x) / at(y)
             case Call("div", (x, Const(divisor)), "float32") if self.task and 2.0**-100 < abs(divisor) < 2.0**100:
@@ -214,9 +210,9 @@ class Scalars:
                 self._exact.add(reciprocal)
                 return at(x) * at(reciprocal)
             case Call("div", (Const(1.0), y), "float32") if self.task and _is_at_least_one(y):
-                return numbers.approximate(self.code, "rcp", at(y))  # it flushes only results below 2^-126
+                return functions.approximate(self.code, "rcp", at(y))  # it flushes only results below 2^-126
             case Call("div", (x, y), "float32") if self.task:
-                return numbers.divide(self.code, at(x), at(y))
+                return functions.divide(self.code, at(x), at(y))
         return with_children(e, [at(child) for child in e.children])
 
     def _columns_read(self, buffer: str) -> set[Expr]:

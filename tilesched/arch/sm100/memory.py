@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from tilesched.arch.common.lanes import assign_uniform
 from tilesched.arch.common.matrices import check_inside
-from tilesched.arch.common.numbers import FULL_WARP
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site
@@ -32,7 +32,7 @@ def reserve(code: Code, slot: Expr, columns: int, paired: bool) -> None:
 
 def locate(code: Code, slot: Expr) -> None:
     code.ptx("ld.shared.b32", answer := code.register("tmem", "uint32"), u32(slot))
-    code.ptx("shfl_sync.idx.b32", answer, answer, u32(0), u32(31), u32(FULL_WARP))  # shows ptxas that it is uniform
+    assign_uniform(code, answer, answer)
     code.add(Let(TMEM, cast(INDEX, answer)))
 
 

@@ -43,7 +43,7 @@ def _emit(task: Task, site: Site) -> None:
     while first < len(points):  # four points make a 16 x 8 fragment, which is two 8 x 8 matrices
         wide = first + 4 < len(points) and offsets[first + 4][columns] > offsets[first][columns]
         count = 8 if wide else 4
-        words = [scalars.stored_pair(points[n], points[n + 1]) for n in range(first, first + count, 2)]
+        words = [scalars.stored_word(points[n : n + 2]) for n in range(first, first + count, 2)]
         # Each run of 8 lanes gives the addresses of the 8 rows in memory of one matrix.
         corner: list[Expr] = [ZERO + x for x in offsets[first]]
         corner[rows] += warp_index(site.warps) * 16 + LANE // 8 % 2 * 8

@@ -1,0 +1,97 @@
+"""Elementwise tasks over a layout: into registers, or into memory in the longest runs that it allows."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from tilesched.arch.common import memory, numbers
+from tilesched.arch.common.scalars import Point, Scalars, in_window, points_of
+from tilesched.arch.site import Site
+from tilesched.ir.dtypes import BITS, is_narrow
+from tilesched.ir.expr import FALSE, TRUE, Call, Expr, Load, all_of, call
+from tilesched.ir.rewrite import substitute
+from tilesched.ir.task import Task
+
+_SHORTEST_RAGGED_RUN = 4
+
+
+def target_at(task: Task, point: Point) -> Load:
+    return Load(task.name, tuple(substitute(i, point.coordinates) for i in task.target.indices), task.target.dtype)
+
+
+def fills_its_tile(task: Task, site: Site) -> bool:
+    """Then there is nothing else to spoil. Writing beyond the edges too leaves readers nothing undefined to load."""
+    return tuple(task.sizes[: len(task.spatial)]) == site.storage.shapes.get(task.name)
+
+
+def is_own_register(task: Task, site: Site, point: Point) -> Expr:
+    return TRUE if fills_its_tile(task, site) else in_window(task.spatial, point)
+
+
+def map_registers(task: Task, site: Site) -> None:
+    if site.storage.memory(task.name) != "register":
+        map_to_memory(task, site)
+        return
+    code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
+    if task.name in site.storage.packed:
+        by_register = {point.registers[task.target]: point for point in points}
+        for n in sorted(by_register)[::2]:
+            code.assign(site.register(task.name, n // 2), scalars.stored_word([by_register[n], by_register[n + 1]]))
+        return
+    values: list[Expr] = []
+    if is_narrow(dtype := task.target.dtype) and isinstance(task.value, Call) and task.value.op == "cast":
+        for pair in zip(points[::2], points[1::2], strict=False):  # two round faster than one alone
+            word = scalars.stored_word(pair)
+            values += [numbers.part(word, n, BITS[dtype]) for n in range(2)]
+    for n, point in enumerate(points):
+        value = values[n] if n < len(values) else scalars.stored(point)
+        with code.when(is_own_register(task, site, point)):
+            code.assign(site.register(task.name, point.registers[task.target]), value)
+
+
+def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
+    """The stores of each `batch` of points come after all its values, so that no load waits behind a store."""
+    assert task.layout
+    scalars, points, dtype = Scalars(site, task), points_of(task, site), task.target.dtype
+    holder = task.layout.first_holder(range(len(task.axes)))
+    checked = tuple(axis for n, axis in enumerate(task.axes) if n not in task.zeroed and not fills_its_tile(task, site))
+    remaining: dict[Load, tuple[Point, Expr]] = {}
+
+    def is_written(point: Point) -> Expr:
+        return call("and", holder, call("and", in_window(task.axes, point), scalars.is_valid(checked, point)))
+
+    def is_run(first: Load, length: int) -> bool:
+        run = [memory.shifted(first, n) for n in range(length)]
+        if not memory.starts_a_run(site.storage, first, length) or any(x not in remaining for x in run):
+            return False
+        conditions = {remaining[x][1] for x in run}
+        return len(conditions) == 1 or (length >= _SHORTEST_RAGGED_RUN and FALSE not in conditions)
+
+    batch = batch or max(len(points), 1)
+    for start in range(0, len(points), batch):
+        remaining.update({target_at(task, p): (p, is_written(p)) for p in points[start : start + batch]})
+        stores = []
+        while remaining:
+            target = next(iter(remaining))
+            length = next((n for n in memory.run_lengths(dtype) if is_run(target, n)), 1)
+            run, conditions = zip(*(remaining.pop(memory.shifted(target, n)) for n in range(length)), strict=True)
+            together = memory.word_length(dtype, length)
+            words = [scalars.stored_word(run[n : n + together]) for n in range(0, length, together)]
+            stores.append((target, words, conditions))
+        for store in stores:
+            _store_run(site, scalars.addresses, *store)
+
+
+def _store_run(
+    site: Site, addresses: memory.Addresses, first: Load, words: list[Expr], conditions: Sequence[Expr]
+) -> None:
+    """In one instruction, unless an edge cuts the run."""
+    whole, together = all_of(conditions), len(conditions) // len(words)
+    if whole is not FALSE:
+        memory.store(site, first, words, len(conditions), whole, addresses)
+    if len(set(conditions)) > 1:
+        with site.code.when(call("and", call("not", whole), reduce(partial(call, "or"), conditions))):
+            inner = memory.Addresses(site)
+            for n, condition in enumerate(conditions):
+                word = words[n // together]
+                bits = numbers.part(word, n % together, BITS[first.dtype]) if together > 1 else word
+                memory.store(site, memory.shifted(first, n), [bits], guard=condition, addresses=inner)

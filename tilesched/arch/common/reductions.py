@@ -1,0 +1,120 @@
+"""Reductions by ordinary threads: each over its own terms, and then across the lanes of its warp."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, reduce
+
+from tilesched.arch.common import lanes, memory
+from tilesched.arch.common.maps import fills_its_tile, is_own_register, map_registers, target_at
+from tilesched.arch.common.scalars import Point, Scalars, in_window, looped_axes, points_of
+from tilesched.arch.site import Site
+from tilesched.ir.dtypes import arithmetic_type
+from tilesched.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Load, call, cast, const, minimum, select
+from tilesched.ir.layout import LANE, WARP_SIZE
+from tilesched.ir.program import Axis, identity
+from tilesched.ir.task import Task
+from tilesched.ir.thread import Registers, element
+
+_CHAINS = 4  # independent partial results, so that each operation need not wait for the one before
+
+
+def combine(task: Task, a: Expr, b: Expr) -> Expr:
+    assert task.combiner
+    dtype = arithmetic_type(task.target.dtype)
+    return call(task.combiner, cast(dtype, a), cast(dtype, b))
+
+
+def loop_over(
+    axes: Sequence[Axis], site: Site, point: Point, step: Callable[[Point], None], by_warp: bool = False
+) -> None:
+    with ExitStack() as loops:
+        for axis in axes:
+            count = Scalars(site).value(minimum(axis.size, *(edge - axis.start for edge in axis.edges)), point)
+            stride = (LANE, const(WARP_SIZE)) if by_warp and axis is axes[-1] else (ZERO, ONE)
+            index = loops.enter_context(site.code.loop(axis.var.name, site.code.let("count", count), *stride))
+            point = Point({**point.coordinates, axis.var: index}, point.registers)
+        step(point)
+
+
+def combine_lanes(task: Task, site: Site, total: Load, distances: list[int]) -> None:
+    for distance in distances:
+        site.code.assign(total, combine(task, total, lanes.from_lane_at(site.code, total, distance)))
+
+
+def accumulate_in_memory(task: Task, site: Site, target: Load, total: Expr) -> None:
+    if task.fresh is not TRUE:
+        (previous,) = memory.load(site, target, own=True)
+        total = select(task.fresh, total, cast(target.dtype, combine(task, previous, total)))
+    memory.store(site, target, [memory.bits_of(total, target.dtype)])
+
+
+def reduce_found(task: Task, site: Site, parts: Registers) -> None:
+    """The thread's one row, from the results that the pieces of a load have found."""
+    found: list[Expr] = [element(parts, n) for n in range(parts.count)]
+    total = reduce(partial(combine, task), found)
+    register = site.register(task.name, points_of(task, site)[0].registers[task.target])
+    site.code.assign(register, select(task.fresh, total, combine(task, register, total)))
+
+
+def _has_one_term(task: Task) -> bool:
+    """The same one for all points. It can join the running value in one fused operation."""
+    own = {axis.var for axis in task.axes}
+    return all(axis.size is ONE for axis in task.reduced) and own.isdisjoint(task.validity(task.reduced).variables)
+
+
+def reduce_registers(task: Task, site: Site) -> None:
+    assert task.layout and task.combiner
+    code, dtype, looped = site.code, task.target.dtype, looped_axes(task, site)
+    if task.fresh is FALSE and site.storage.memory(task.name) == "register" and _has_one_term(task):
+        with code.when(Scalars(site).value(task.validity(task.reduced))):
+            value = cast(dtype, combine(task, task.target, task.value))
+            map_registers(replace(task, value=value, combiner=None), site)
+        return
+    neutral = identity(task.combiner, dtype)
+    groups: dict[Load, list[Point]] = {}
+    for point in points_of(task, site):
+        groups.setdefault(target_at(task, point), []).append(point)
+    totals = {target: code.register("total", dtype, neutral) for target in groups}
+
+    def accumulate(terms: list[tuple[Load, Point]], start: Point) -> None:
+        def step(counters: Point) -> None:
+            scalars = Scalars(site, task)
+            values: dict[Load, list[Expr]] = {}
+            for total, point in terms:
+                point = Point(point.coordinates | counters.coordinates, point.registers)
+                term = select(scalars.is_valid(spread, point), scalars.value(task.value, point), neutral)
+                values.setdefault(total, []).append(term)
+            for total, parts in values.items():
+                chains = [reduce(partial(combine, task), parts[n::_CHAINS]) for n in range(min(_CHAINS, len(parts)))]
+                result = reduce(partial(combine, task), chains)
+                code.assign(total, combine(task, total, result) if looped else result)
+
+        loop_over(looped, site, start, step)
+
+    spread = tuple(axis for axis in task.reduced if axis not in looped)
+    terms = [(totals[target], point) for target, points in groups.items() for point in points]
+    bounds = {v for axis in looped for e in (axis.start, axis.size, *axis.limits) for v in e.variables}
+    if bounds.isdisjoint(axis.var for axis in task.axes):
+        # An extent read from a tensor exists only where the axes that index it are valid.
+        single = tuple(axis for axis in task.spatial if axis.size is ONE)
+        with code.when(Scalars(site).value(task.validity(single))):
+            accumulate(terms, Point())
+    else:  # each point has a loop of its own length
+        for total, point in terms:
+            with code.when(Scalars(site, task).is_valid(task.spatial, point)):
+                accumulate([(total, point)], point)
+    distances = task.layout.butterfly(range(len(task.spatial), len(task.axes))) or []
+    holder = task.layout.first_holder(range(len(task.spatial)))
+    for target, (point, *_) in groups.items():
+        total = totals[target]
+        combine_lanes(task, site, total, distances)
+        if task.target in point.registers:
+            register = site.register(task.name, point.registers[task.target])
+            with code.when(is_own_register(task, site, point)):
+                code.assign(register, select(task.fresh, total, cast(dtype, combine(task, register, total))))
+        else:
+            inside = Scalars(site, task).is_valid(() if fills_its_tile(task, site) else task.spatial, point)
+            inside = call("and", in_window(task.spatial, point), inside)
+            with code.when(call("and", holder, inside)):
+                accumulate_in_memory(task, site, target, total)
