@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from tilesched.arch.catalogue import multipliers, offered
 from tilesched.arch.common.matrices import check_metadata, check_order
 from tilesched.arch.instruction import Instruction, Unfit
-from tilesched.arch.sm80 import cp_async
-from tilesched.arch.sm90 import boxes
 from tilesched.arch.target import Target
 from tilesched.ir.contraction import scaled_contraction
 from tilesched.ir.dtypes import BITS
@@ -44,7 +42,7 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
             "its terms are not plain products of two tensors' elements. Compute each operand in a stage of its own."
         )
     entry = multipliers(offered(target), product, program)[0]
-    assert entry.kind
+    assert entry.kind and entry.fed_by
     if (result := program.by_name[op.name].dtype) != entry.kind.result:
         raise Unfit(f"it sums in {result}, and tensor cores in {entry.kind.result}.")
     operands = (product.a, product.b)
@@ -63,15 +61,14 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
             or axis.start.low < 0
         ):
             raise Unfit(f"the range of {axis.var.name} varies from one element to the next, or starts below 0.")
-    copier = boxes if entry.is_asynchronous else cp_async
     if sparse := product.sparsity:
         check_metadata(sparse, k := sparse.k)
         if program.by_name[sparse.metadata.buffer].memory == "global":
-            copier.check_addressable(program.by_name[sparse.metadata.buffer])
+            entry.fed_by.check_addressable(program.by_name[sparse.metadata.buffer])
     for operand, outer, inner in zip(operands, (m, n), (k, sparse.dense_k if sparse else k), strict=True):
         if program.by_name[operand.buffer].memory == "global" and operand.buffer not in on_chip:
-            copier.check_addressable(program.by_name[operand.buffer])
-        _check_matrix(operand, outer, inner, copier.ALIGNMENT)
+            entry.fed_by.check_addressable(program.by_name[operand.buffer])
+        _check_matrix(operand, outer, inner, entry.fed_by.alignment)
         check_order(entry.kind, operand, inner)
     return Feed(entry, m, n, k)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilesched.arch.common import lanes
+from tilesched.arch.sm90 import sync
 from tilesched.arch.sm100 import memory
 from tilesched.ir.expr import Expr, const, equal
 from tilesched.ir.sync import Channel, Fence, Side, Signal, Sync, Tmem
@@ -33,7 +34,7 @@ def emit_block_signal(code: Code, node: Signal, offsets: Offsets, tmem: TmemUse)
                 for channel in (key for key in offsets if isinstance(key, Channel)):
                     _make_barriers(code, offsets, channel)
                 if code.supports("cluster"):
-                    code.ptx("fence.mbarrier_init.release.cluster")
+                    sync.publish_barriers(code)
         case Fence(_, kind):
             code.ptx(memory.FENCES[kind])
         case Sync(_, "warp"):
@@ -41,8 +42,7 @@ def emit_block_signal(code: Code, node: Signal, offsets: Offsets, tmem: TmemUse)
         case Sync(_, "block"):
             code.ptx("bar.sync", u32(0))
         case Sync(_, "cluster"):  # without TMEM it orders no data: the fence above is all that the peers need
-            code.ptx("barrier.cluster.arrive" + ".relaxed" * (not tmem.columns))
-            code.ptx("barrier.cluster.wait")
+            sync.meet_cluster(code, orders_data=bool(tmem.columns))
         case Tmem(_, "reserve"):
             lanes.meet(code)
             memory.reserve(code, slot, tmem.columns, tmem.paired)

@@ -8,6 +8,7 @@ from tilesched.arch.site import Site, Storage
 from tilesched.ir.contraction import Contraction
 from tilesched.ir.layout import RegisterLayout
 from tilesched.ir.program import Operation, Program
+from tilesched.ir.signature import Tensor
 from tilesched.ir.task import Task
 
 
@@ -63,6 +64,16 @@ class Kind:
         )
 
 
+@dataclass(frozen=True)
+class Copier:
+    """What the copies that feed a tensor-core instruction ask of a tensor in global memory."""
+
+    alignment: int
+    """In bytes, of where a tile's rows start."""
+    check_addressable: Callable[[Tensor], None]
+    """Raises `Unfit`."""
+
+
 def _anything(*_: object) -> None:
     return None
 
@@ -89,7 +100,8 @@ class Instruction:
     announce: Callable[[Task, Site], None] | None = None
     """Brings what a copy will read into the L2 cache."""
     kind: Kind | None = None
-    """For the tensor cores' instructions."""
+    """For the tensor cores' instructions, as is `fed_by`."""
+    fed_by: Copier | None = None
     fenced: bool = False
     """Barriers order it only with a fence before each arrival and after each wait."""
     finds: str | None = None

@@ -9,6 +9,7 @@ from tilesched.arch.common import lanes
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.frame import Offsets, barrier_address
 from tilesched.arch.site import Site
+from tilesched.arch.sm90 import sync
 from tilesched.arch.sm100 import memory
 from tilesched.arch.target import WARPGROUP
 from tilesched.ir.dtypes import INDEX
@@ -66,7 +67,7 @@ class Signals:
                 if name == task.name and instruction_of(task).completion == "barrier":
                     site.full_barrier[name] = barrier_address(self.offsets, channel, "full", stage)
                     if channel.led:
-                        site.full_barrier[name] = self.in_block(site.rank // 2 * 2, site.full_barrier[name])
+                        site.full_barrier[name] = sync.in_block(self.code, site.rank // 2 * 2, site.full_barrier[name])
                         site.led.add(name)
 
     def emit(self, node: Signal) -> None:
@@ -91,7 +92,7 @@ class Signals:
                 code.ptx(QUEUES[queue].wait, *[pending * QUEUES[queue].groups] * QUEUES[queue].counted)
                 self.pin(registers)
             case Fence(_, "proxy"):
-                code.ptx("fence.proxy.async.shared::cta")
+                sync.fence_proxy(code)
             case Fence(_, kind) if kind in memory.FENCES:
                 code.ptx(memory.FENCES[kind])
             case Fence(_, queue, registers):
@@ -138,20 +139,14 @@ class Signals:
                 with code.when(
                     less(rank, blocks) if audience is everyone else less(0, call("shr", audience, rank) % 2)
                 ):
-                    code.ptx("mbarrier.arrive.shared::cluster.b64", self.in_block(rank, address))
+                    sync.arrive_in_block(code, rank, address)
         else:
             with code.when(less(ZERO if site.alone else LANE, node.lanes)):
                 if node.reach == "leader":
-                    code.ptx("mbarrier.arrive.shared::cluster.b64", self.in_block(site.rank // 2 * 2, address))
+                    sync.arrive_in_block(code, site.rank // 2 * 2, address)
                 else:
                     code.ptx("mbarrier.arrive.shared.b64", u32(address))
         self.advance(node.channel, node.cursor)
-
-    def in_block(self, rank: Expr, address: Expr) -> Expr:
-        self.code.ptx(
-            "mapa.shared::cluster.u32", remote := self.code.register("remote", "uint32"), u32(address), u32(rank)
-        )
-        return remote
 
     def advance(self, channel: Channel, cursor: Cursor) -> None:
         stage, phase = self.cursors[channel, cursor]

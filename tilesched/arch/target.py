@@ -6,6 +6,7 @@ from tilesched.arch import devices
 from tilesched.arch.devices import Device as Device
 from tilesched.arch.features import FEATURES
 from tilesched.errors import TargetError
+from tilesched.ir.layout import WARP_SIZE
 from tilesched.runtime.architecture import GPUS, architecture
 
 REGISTER_FILE = 65536
@@ -79,3 +80,9 @@ def target_of(capability: tuple[int, int], device: str) -> Target:
         f"This GPU ({device}, compute capability {capability[0]}.{capability[1]}) is not supported. "
         f"To compile for another, name it: target={DEFAULT.name!r}."
     )
+
+
+def launch_registers(warps: int) -> int:
+    """What each thread of a block starts with. A quarter of the register file serves every fourth warp."""
+    share = REGISTER_FILE // (-(-warps // WARPGROUP) * WARPGROUP * WARP_SIZE)
+    return min(share // 8 * 8, THREAD_REGISTERS)

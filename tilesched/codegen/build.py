@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.evidence import weakest
 from tilesched.arch.feeding import obstacle
+from tilesched.arch.target import launch_registers
 from tilesched.codegen import nvrtc
 from tilesched.codegen.cache import cached
 from tilesched.errors import ArgumentError, CompileError, TileschedWarning
@@ -15,7 +16,6 @@ from tilesched.ir.contraction import is_matrix_product
 from tilesched.ir.layout import WARP_SIZE
 from tilesched.ir.runs import within_a_run
 from tilesched.ir.signature import Tensor
-from tilesched.lower.allocate import launch_registers
 from tilesched.lower.expand import Lowered
 from tilesched.lower.passes import lower
 from tilesched.runtime.kernel import Kernel

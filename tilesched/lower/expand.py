@@ -10,7 +10,8 @@ from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.frame import TmemUse, emit_block_signal
 from tilesched.arch.signals import Signals
 from tilesched.arch.site import Arguments, Site
-from tilesched.arch.target import WARPGROUP
+from tilesched.arch.sm90 import start
+from tilesched.arch.target import WARPGROUP, launch_registers
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import TRUE, Expr, Var, call, cast, equal, less
 from tilesched.ir.layout import LANE, WARP_SIZE
@@ -18,8 +19,7 @@ from tilesched.ir.program import Alloc, Body, For, If, Let, Role, descend
 from tilesched.ir.sync import Signal
 from tilesched.ir.task import IfAny, Task
 from tilesched.ir.thread import BLOCK, ELECTED, THREAD, Branch, Code, ThreadProgram, u32, variables_of
-from tilesched.lower.allocate import launch_registers
-from tilesched.lower.caching import first_copies
+from tilesched.lower.announce import announce_first_copies
 from tilesched.lower.grid import MOST_TILES
 from tilesched.lower.unit import Unit, blaming
 from tilesched.runtime.plan import Scalar, TensorMap
@@ -42,14 +42,11 @@ def expand(unit: Unit) -> Lowered:
     with code.block() as roles:
         _roles(unit, code, arguments, warp)
     with code.when(equal(THREAD, (unit.warps - 1) * WARP_SIZE)):
-        for tensor_map in arguments.tensor_maps.values():
-            code.ptx("prefetch.tensormap", tensor_map)
+        start.prefetch_maps(code, arguments.tensor_maps.values())
     _block_signals(unit, code, unit.prologue)
     if unit.target.supports("dependent launch"):
-        # All before this overlaps the stream's previous kernel, and the next one may start on its own prologue.
-        _announce(unit, code, arguments, warp)
-        code.ptx("griddepcontrol.wait")
-        code.ptx("griddepcontrol.launch_dependents")
+        announce_first_copies(unit, code, arguments, warp)
+        start.await_previous_kernel(code)
     code.statements += roles
     _block_signals(unit, code, unit.epilogue)
 
@@ -73,26 +70,6 @@ def expand(unit: Unit) -> Lowered:
     return Lowered(unit, program, made, arguments.guards)
 
 
-def _announce(unit: Unit, code: Code, arguments: Arguments, warp: Expr) -> None:
-    site, first = Site(code, unit.target, unit.storage, arguments, 1, True, unit.cluster, 0, unit.paired), 0
-
-    def emit(body: Body) -> None:
-        for node in body:
-            if isinstance(node, Task) and (announce := instruction_of(node).announce):
-                announce(node, site)
-            elif isinstance(node, For):
-                with code.inside(replace(node, body=())):
-                    emit(node.body)
-            else:
-                code.add(node)
-
-    for role in unit.roles.values():
-        if copies := first_copies(unit, role.name):
-            with code.when(equal(warp, first)), code.when(ELECTED):
-                emit(copies)
-        first += role.warps
-
-
 def _block_signals(unit: Unit, code: Code, body: Body) -> None:
     for node in body:
         assert isinstance(node, Signal)
@@ -107,7 +84,7 @@ def _roles(unit: Unit, code: Code, arguments: Arguments, warp: Expr) -> None:
     for team in whole + [small] * bool(small):
         with code.block() as together:
             if budget := unit.budgets.get(team[0].name):
-                code.ptx(f"setmaxnreg.{'inc' if budget > registers else 'dec'}.sync.aligned.u32", budget)
+                start.trade_registers(code, registers, budget)
             members = []
             for role in team:
                 alone = unit.runs_alone(role.name)

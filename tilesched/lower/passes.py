@@ -6,6 +6,7 @@ from tilesched.arch.target import Target
 from tilesched.ir.program import Program
 from tilesched.lower.allocate import allocate
 from tilesched.lower.alternation import alternate_roles
+from tilesched.lower.budgets import budget_registers
 from tilesched.lower.caching import mark_single_reads
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
@@ -51,6 +52,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     derive_channels,
     alternate_roles,
     allocate,
+    budget_registers,
     split_roles,
     expand_delays,
     prefetch,

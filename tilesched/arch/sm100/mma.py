@@ -4,19 +4,10 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from tilesched.arch.common.matrices import (
-    F8,
-    F16,
-    I8,
-    TF32,
-    Matrices,
-    check_size,
-    check_tiles,
-    matrices,
-    piece_at,
-)
+from tilesched.arch.common.matrices import F8, F16, I8, TF32, Matrices, check_size, check_tiles, matrices, piece_at
 from tilesched.arch.instruction import Instruction, Kind, Unfit
 from tilesched.arch.site import Site
+from tilesched.arch.sm90.boxes import COPIER
 from tilesched.arch.sm100.descriptors import instruction_descriptor, matrix_descriptor, scale_fields
 from tilesched.arch.sm100.memory import column_of, group, scales_at
 from tilesched.ir.dtypes import BITS
@@ -133,6 +124,7 @@ def _entry(name: str, kind: Kind, spelling: str, needs: str | None = None) -> In
         "commit",
         accepts,
         kind=kind,
+        fed_by=COPIER,
         fenced=True,
         halves=column_pieces,
         needs=needs,

@@ -4,7 +4,7 @@ import math
 
 from tilesched.arch.common.memory import is_inside
 from tilesched.arch.common.scalars import Point, Scalars
-from tilesched.arch.instruction import Instruction, Queue, Unfit
+from tilesched.arch.instruction import Copier, Instruction, Queue, Unfit
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, byte_count
 from tilesched.ir.expr import (
@@ -40,6 +40,9 @@ MOST_COPIES = 128  # of one thread, all written out
 def check_addressable(tensor: Tensor) -> None:
     if (columns := as_int(tensor.shape[-1])) is not None and (row := byte_count(columns, tensor.dtype)) % ALIGNMENT:
         raise Unfit(f"the rows of {tensor.name} take {row:,} bytes, and cp.async addresses only multiples of 4.")
+
+
+COPIER = Copier(ALIGNMENT, check_addressable)
 
 
 def _width(op: Operation, tensor: Tensor, most: int = WIDTHS[0]) -> int:

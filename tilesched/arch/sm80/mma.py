@@ -9,6 +9,7 @@ from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Kind, Unfit
 from tilesched.arch.site import Site, Storage
+from tilesched.arch.sm80.cp_async import COPIER
 from tilesched.ir.expr import FALSE, ZERO, Expr, Load, const, divides, select
 from tilesched.ir.layout import LANE, RegisterLayout
 from tilesched.ir.program import Axis, Operation, Program
@@ -100,6 +101,7 @@ MMA_SYNC = tuple(
         accepts=partial(_accepts, kind),
         layouts=warp_layouts,
         kind=kind,
+        fed_by=COPIER,
         needs=needs,
     )
     for name, kind, needs in (("f16", F16, None), ("tf32", TF32, None), ("f8", F8, "mma.sync f8"), ("i8", I8, None))

@@ -8,6 +8,7 @@ from tilesched.arch.common.metadata import PAIR, WORD, Metadata
 from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
+from tilesched.arch.sm80.cp_async import COPIER
 from tilesched.arch.sm80.mma import N, fetch, fetch_columns, start_sums, warp_layouts
 from tilesched.ir.expr import const
 from tilesched.ir.layout import LANE
@@ -54,6 +55,7 @@ MMA_SP = tuple(
         accepts=_accepts,
         layouts=warp_layouts,
         kind=SPARSE_F16,
+        fed_by=COPIER,
     )
     for name, variant in (("standard", "sp"), ("ordered", "sp::ordered_metadata"))
 )

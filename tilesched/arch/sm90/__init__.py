@@ -1,1 +1,1 @@
-"""Hopper: TMA, `wgmma` and `stmatrix`."""
+"""Hopper: TMA, `wgmma`, `stmatrix`, clusters, and dependent launch."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tilesched.arch.common.scalars import Scalars
-from tilesched.arch.instruction import Unfit
+from tilesched.arch.instruction import Copier, Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.ir.dtypes import BITS, byte_count
 from tilesched.ir.expr import (
@@ -106,6 +106,9 @@ def check_addressable(tensor: Tensor) -> None:
         raise Unfit(f"the rows of {tensor.name} take {row:,} bytes, and TMA addresses only multiples of {ALIGNMENT}.")
     if any(extent.high == 0 or extent.low >= 2**31 for extent in tensor.shape):
         raise Unfit(f"TMA needs each extent of {tensor} to be from 1 to 2^31 - 1.")
+
+
+COPIER = Copier(ALIGNMENT, check_addressable)
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,9 @@ from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Queue
 from tilesched.arch.site import Site, Storage
 from tilesched.arch.sm90.boxes import Boxes, accepts, boxes_of, operands_of, rows_left, tensor_map_of, varies
+from tilesched.arch.sm90.sync import fence_proxy
 from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Expr,
-    Load,
-    Var,
-    all_of,
-    call,
-    cast,
-    const,
-    equal,
-    less,
-    weighted_sum,
-)
+from tilesched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, call, cast, const, equal, less, weighted_sum
 from tilesched.ir.layout import ATOM_ROWS, LANE, WARP_SIZE
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import substitute
@@ -196,7 +183,7 @@ def _store_cut_box(task: Task, site: Site, boxes: Boxes, corner: dict[Var, Expr]
             if (together := memory.word_length(dtype, run)) > 1:
                 bits = [numbers.join(*bits[i : i + together], bits=BITS[dtype]) for i in range(0, run, together)]
             memory.store(site, far, bits, run)
-    site.code.ptx("fence.proxy.async.shared::cta")  # TMA may be the next to write there
+    fence_proxy(site.code)  # TMA may be the next to write there
 
 
 TMA_LOAD = Instruction(

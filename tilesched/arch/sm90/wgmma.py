@@ -20,6 +20,7 @@ from tilesched.arch.common.metadata import PAIR, Metadata
 from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.instruction import Instruction, Kind, Queue, Unfit
 from tilesched.arch.site import Site, Storage
+from tilesched.arch.sm90.boxes import COPIER
 from tilesched.arch.target import WARPGROUP, WORKING_REGISTERS
 from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import TRUE, ZERO, Expr, Load, call, const, divides
@@ -163,6 +164,7 @@ WGMMA = tuple(
         partial(_accepts, kind),
         layouts=_layouts,
         kind=kind,
+        fed_by=COPIER,
     )
     for name, kind in _KINDS.items()
 )

@@ -1,0 +1,58 @@
+"""Settle which roles trade registers, and check that each has enough for its tiles."""
+
+from dataclasses import replace
+
+from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.target import THREAD_REGISTERS, WARPGROUP, WORKING_REGISTERS, launch_registers
+from tilesched.errors import ScheduleError
+from tilesched.ir.layout import WARP_SIZE
+from tilesched.ir.program import Role
+from tilesched.ir.text import listing, unique
+from tilesched.lower.unit import Unit
+
+
+def budget_registers(unit: Unit) -> Unit:
+    unit = _padded(unit)
+    return replace(unit, budgets=_budgets(unit))
+
+
+def _padded(unit: Unit) -> Unit:
+    """Warpgroups trade registers as a whole, so idle warps fill up the one that small roles share."""
+    if not _wanted(unit):
+        return unit
+    small = {role.name: role.registers for role in unit.roles.values() if role.warps % WARPGROUP}
+    if len(set(small.values())) > 1:
+        raise ScheduleError(f"build: {listing(list(small))} share a warpgroup, so they need the same register budget.")
+    idle = Role(unique("idle", unit.roles), -unit.warps % WARPGROUP, next(iter(small.values()), None))
+    return replace(unit, roles=unit.roles | {idle.name: idle}) if idle.warps else unit
+
+
+def _wanted(unit: Unit) -> dict[str, int]:
+    start = launch_registers(unit.warps)
+    if start == THREAD_REGISTERS or not unit.target.supports("setmaxnreg"):
+        return {}
+    return {name: role.registers for name, role in unit.roles.items() if role.registers and role.registers != start}
+
+
+def _budgets(unit: Unit) -> dict[str, int]:
+    start, budgets = launch_registers(unit.warps), _wanted(unit)
+    asked = sum(budgets.get(name, start) * role.warps for name, role in unit.roles.items()) * WARP_SIZE
+    if asked > (pool := start * unit.warps * WARP_SIZE):
+        parts = listing(
+            [f"{name} ({role.warps} warps of {budgets.get(name, start)})" for name, role in unit.roles.items()]
+        )
+        raise ScheduleError(
+            f"build: {parts} need {asked:,} registers; their block has {pool:,}. Lower a budget in specialize."
+        )
+    for name in unit.roles:
+        own = [task for task in unit.tasks if task.role == name]
+        operands = {x for t in own if instruction_of(t).kind for x in (t.name, *t.sources)}
+        held = [[x for x in sorted(operands) if x in unit.storage.registers]]
+        for names in held + [[task.name] for task in own if task.name in unit.storage.registers]:
+            needed = sum(map(unit.storage.words, names)) + WORKING_REGISTERS
+            if names and needed > budgets.get(name, start):
+                raise ScheduleError(
+                    f"build: with {listing(names)}, the role {name} needs {needed} registers in each thread, and has "
+                    f"{budgets.get(name, start)}. Use a smaller tile, or give it more warps or registers in specialize."
+                )
+    return budgets
