@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilesched.arch.target import Target
 from tilesched.ir.dtypes import byte_count, is_narrow, size_of
@@ -26,6 +26,10 @@ class Storage:
     """The 16-bit register buffers held two to a word, as tensor cores read them."""
     scales: frozenset[str] = frozenset()
     """The buffers that lie as tensor cores read block scales."""
+
+    def copy(self) -> "Storage":
+        """One whose buffers and shapes a pass may change."""
+        return replace(self, buffers=dict(self.buffers), shapes=dict(self.shapes))
 
     def memory(self, name: str) -> str:
         return self.buffers[name].memory
@@ -107,6 +111,9 @@ class Site:
     def rank(self) -> Expr:
         """The block's number in its cluster."""
         return BLOCK % math.prod(self.cluster.values())
+
+    def stage(self, name: str, writing: bool) -> Expr:
+        return self.written_at[name] if writing else self.read_at[name]
 
     def register(self, buffer: str, number: int) -> Load:
         return element(self.arrays[buffer], number)

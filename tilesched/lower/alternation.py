@@ -68,7 +68,7 @@ class _Twin:
         self.role = unique(role, unit.roles)
         others = [task for task in unit.tasks if task.role != role]
         self.common = {channel for channel in unit.channels if any(task.touches(channel.buffers) for task in others)}
-        self.storage = replace(unit.storage, buffers=dict(unit.storage.buffers), shapes=dict(unit.storage.shapes))
+        self.storage = unit.storage.copy()
         self.names: dict[str, str] = {}
         self.channels: dict[Channel, Channel] = {}
         for channel in (channel for channel in unit.channels if channel not in self.common):

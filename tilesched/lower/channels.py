@@ -63,7 +63,7 @@ class _Protocol:
     def __init__(self, unit: Unit, life: Lifetime, returns: bool = True) -> None:
         self.unit, self.life = unit, life
         self.led = any(unit.leads(use.role) for use in life.readers)
-        blocks = math.prod(unit.cluster.values()) if any(task.multicast for task in life.writer.tasks) else 0
+        blocks = unit.cluster_size if any(task.multicast for task in life.writer.tasks) else 0
         self.audiences = tuple(map(self.audience, range(blocks)))
         full = 1 if life.is_transfer else self.arrivals(life.writer, "full")
         empty = sum(self.arrivals(use, "empty") for use in life.readers) * returns

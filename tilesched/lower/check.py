@@ -6,7 +6,6 @@ warp knows of all that conflict with it, so the verdict does not depend on how t
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -43,8 +42,7 @@ def check_synchronisation(unit: Unit) -> Unit:
 class _Machine:
     def __init__(self, unit: Unit, trips: int, many: int) -> None:
         self.unit, self.trips, self.many, self.bits = unit, trips, many, 0
-        together = unit.paired or any(channel.clustered for channel in unit.channels)
-        self.ranks = range(math.prod(unit.cluster.values()) if together else 1)
+        self.ranks = range(unit.cluster_size if unit.signals_peers else 1)
         self.channels = {name: channel for channel in unit.channels for name in channel.buffers}
         self.barriers: dict[object, Barrier] = {}
         self.history = History()

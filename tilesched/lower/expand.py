@@ -1,6 +1,5 @@
 """Expand the roles' streams into the program of one thread."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -57,12 +56,11 @@ def expand(unit: Unit) -> Lowered:
             made[var] = Scalar(
                 var, var.dtype if var.dtype != INDEX else "int32" if max(var.high, ~var.low) < 2**31 else "int64"
             )
-    cluster = math.prod(unit.cluster.values())
     program = ThreadProgram(
         unit.name,
         tuple(made),
         unit.warps * WARP_SIZE,
-        cluster,
+        unit.cluster_size,
         unit.shared_bytes,
         bool(unit.budgets),
         tuple(code.statements),

@@ -43,9 +43,7 @@ def _unrolled_alike(body: Body) -> Body:
 class _Inference:
     def __init__(self, unit: Unit) -> None:
         self.unit, self.tasks = unit, unit.tasks
-        self.storage = replace(
-            unit.storage, buffers=dict(unit.storage.buffers), shapes=dict(unit.storage.shapes), registers={}
-        )
+        self.storage = replace(unit.storage.copy(), registers={})
         self.known = self.storage.registers
         self.packed: set[str] = set()
         self.exchanges: dict[str, str] = {}  # all conversions of a buffer pass through the same shared memory

@@ -33,7 +33,7 @@ def share_of(unit: Unit, body: Body, role: str) -> Body:
 
 def _frame(unit: Unit) -> tuple[Body, Body]:
     """No block may signal a peer that has not yet made its barriers, or free TMEM that its pair still uses."""
-    scope: Scope = "cluster" if unit.paired or any(channel.clustered for channel in unit.channels) else "block"
+    scope: Scope = "cluster" if unit.signals_peers else "block"
     prologue: Body = (Fence("", "init"), Sync("", scope)) if any(x.full_arrivals for x in unit.channels) else ()
     if not unit.tmem_columns:
         return prologue, ()

@@ -9,7 +9,7 @@ from tilesched.lower.unit import Unit
 
 
 def pad_scales(unit: Unit) -> Unit:
-    storage = replace(unit.storage, shapes=dict(unit.storage.shapes))
+    storage = unit.storage.copy()
 
     def pad(task: Statement) -> list[Statement] | None:
         if not (isinstance(task, Task) and task.name in storage.scales and storage.memory(task.name) == "shared"):

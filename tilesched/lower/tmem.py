@@ -26,7 +26,7 @@ def stage_tmem(unit: Unit) -> Unit:
 
 class _Staging:
     def __init__(self, unit: Unit) -> None:
-        self.storage = replace(unit.storage, buffers=dict(unit.storage.buffers), shapes=dict(unit.storage.shapes))
+        self.storage = unit.storage.copy()
 
     def in_tmem(self, task: Task) -> list[Load]:
         return [x for x in (*task.reads, task.target) if self.storage.memory(x.buffer) == "tmem"]

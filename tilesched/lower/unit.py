@@ -1,6 +1,7 @@
 """One launch on its way through the passes."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -50,6 +51,15 @@ class Unit:
     @property
     def warps(self) -> int:
         return sum(role.warps for role in self.roles.values())
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster.values())
+
+    @property
+    def signals_peers(self) -> bool:
+        """Whether its blocks reach one another's barriers."""
+        return self.paired or any(channel.clustered for channel in self.channels)
 
     @property
     def tasks(self) -> list[Task]:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.common.memory import check_inside
+from tilesched.arch.common.numbers import PTX_TYPES
+from tilesched.arch.common.scalars import indices_at
 from tilesched.arch.instruction import Kind, Unfit
 from tilesched.arch.site import Site
 from tilesched.ir.contraction import scaled_contraction
@@ -12,7 +14,6 @@ from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import ONE, Call, Expr, Load, Value, Var, as_int, divides, linear
 from tilesched.ir.layout import ATOM_ROWS
 from tilesched.ir.program import Axis, Operation, Program
-from tilesched.ir.rewrite import substitute
 from tilesched.ir.sparsity import KEPT, Sparsity, positions_in
 from tilesched.ir.text import show
 from tilesched.ir.thread import SHARED, u32
@@ -24,6 +25,7 @@ SPARSE_F16 = Kind("2:4 sparse float16 or bfloat16", F16.elements, transposes=Tru
 TF32 = Kind("tf32", ("float32",))
 F8 = Kind("8-bit floats", ("float8_e4m3fn", "float8_e5m2"), mixes=True)
 I8 = Kind("8-bit integers", ("int8", "uint8"), "int32", mixes=True)
+OPERAND_TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
 _ADDRESSABLE = 2**18  # PTX ISA, "Matrix Descriptor Format": fields count 16 bytes, and addresses have 18 bits
 
 
@@ -129,13 +131,8 @@ def is_transposed(site: Site, operand: Load, outer: Axis, k: Axis) -> bool:
         or along_columns.var in row.variables
     ):
         raise Unfit(f"{show(operand)} is not a dense matrix in its last dimensions.")
-    check_inside(site, operand)
+    check_inside(site.storage, operand)
     return transposed
-
-
-def check_inside(site: Site, access: Load) -> None:
-    if any(i.low < 0 or i.high >= n for i, n in zip(access.indices, site.storage.shapes[access.buffer], strict=True)):
-        raise Unfit(f"it reaches beyond the tile of {access.buffer}. Split by factors that divide the tile.")
 
 
 @dataclass(frozen=True)
@@ -156,7 +153,7 @@ def piece_at(site: Site, operand: Load, outer: Axis, k: Axis, corner: Mapping[Va
         site.storage.shared(operand.buffer),
         is_transposed(site, operand, outer, k),
     )
-    indices = [Scalars(site).value(substitute(index, corner)) for index in operand.indices]
+    indices = indices_at(site, operand.indices, corner)
     columns = layout.panel_columns if transposed else math.gcd(step, layout.panel_columns)
     if not divides(ATOM_ROWS, layout.row(indices)) or not divides(columns, indices[-1]):
         raise Unfit(f"its tiles must start at multiples of {ATOM_ROWS} rows and {columns} columns of {name}.")

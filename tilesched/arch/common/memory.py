@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilesched.arch.common.numbers import part, reinterpret
+from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, byte_count, is_float, is_narrow, is_packed, size_of
@@ -47,6 +48,11 @@ def is_inside(site: Site, access: Load) -> Expr:
     return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
 
 
+def check_inside(storage: Storage, access: Load) -> None:
+    if any(i.low < 0 or i.high >= n for i, n in zip(access.indices, storage.shapes[access.buffer], strict=True)):
+        raise Unfit(f"it reaches beyond the tile of {access.buffer}. Split by factors that divide the tile.")
+
+
 class Addresses:
     """Global addresses in one stretch of straight-line code. Each is a step from the last, and needs no product."""
 
@@ -73,8 +79,7 @@ class Addresses:
 def _place(site: Site, access: Load, count: int, writing: bool, addresses: Addresses | None) -> tuple[str, Expr]:
     name = access.buffer
     if site.storage.memory(name) == "shared":
-        stage = site.written_at[name] if writing else site.read_at[name]
-        return "shared", u32(stage + site.storage.shared(name).offset(access.indices))
+        return "shared", u32(site.stage(name, writing) + site.storage.shared(name).offset(access.indices))
     if is_packed(access.dtype):
         return "global", cast("uint64", _packed_address(access))
     if count > 1:

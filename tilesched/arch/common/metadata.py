@@ -4,13 +4,13 @@ PTX ISA, "Sparse matrix storage": a register has 8 positions of one row in its l
 in its high half. Four lanes stand for each such pair of rows, and an instruction's selector picks among them.
 """
 
-from tilesched.arch.common.matrices import Matrices, check_inside
-from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.common.matrices import Matrices
+from tilesched.arch.common.memory import check_inside
+from tilesched.arch.common.scalars import Scalars, indices_at
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site
 from tilesched.ir.expr import TRUE, ZERO, Expr, Load, call, const, divides, maximum, minimum, select
 from tilesched.ir.layout import LANE
-from tilesched.ir.rewrite import substitute
 from tilesched.ir.sparsity import FIRST_TWO, POSITION_BITS
 from tilesched.ir.thread import Registers, element, u32
 
@@ -30,11 +30,11 @@ class Metadata:
         assert x.sparsity
         access, self.site, self.x, self.row = x.sparsity.metadata, site, x, row + LANE // 4
         self.step = LANE // 2 % 2 * (count * PAIR if step + count * PAIR < x.sizes[2] else 0) + step
-        check_inside(site, access)
+        check_inside(site.storage, access)
         self.loaded = [site.code.array(access.buffer, "uint32", count) for _ in range(2)]
         for down, words in zip((0, 8), self.loaded, strict=True):
             corner = {x.m.var: self.row + down, x.k.var: self.step}
-            indices = [Scalars(site).value(substitute(index, corner)) for index in access.indices]
+            indices = indices_at(site, access.indices, corner)
             if not divides(2 * count, indices[-1]):
                 raise Unfit(f"its tiles must start at multiples of {2 * count} words of {access.buffer}.")
             address = u32(site.read_at[access.buffer] + site.storage.shared(access.buffer).offset(indices))

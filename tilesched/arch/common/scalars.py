@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -248,3 +248,8 @@ class Scalars:
             addresses = self.addresses if self.task else None
             self._loaded[access, guard] = memory.load(site, access, count, guard, addresses=addresses)
         return self._loaded[access, guard][which]
+
+
+def indices_at(site: Site, indices: Iterable[Expr], corner: Mapping[Var, Expr]) -> list[Expr]:
+    """The values of an access's `indices` where its axes are at `corner`."""
+    return [Scalars(site).value(substitute(index, corner)) for index in indices]

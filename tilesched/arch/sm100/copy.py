@@ -1,7 +1,7 @@
 """`tcgen05.cp`: one thread copies a matrix, or block scales, from shared memory to TMEM."""
 
 from tilesched.arch.common.matrices import STEP_BYTES, Piece, check_size, piece_at
-from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.common.scalars import indices_at
 from tilesched.arch.instruction import Instruction, Unfit
 from tilesched.arch.site import Site
 from tilesched.arch.sm100.descriptors import matrix_descriptor
@@ -10,7 +10,6 @@ from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import ONE, Load, const, divides
 from tilesched.ir.layout import ATOM_ROWS
 from tilesched.ir.program import Operation, Program
-from tilesched.ir.rewrite import substitute
 from tilesched.ir.task import Task
 from tilesched.ir.thread import u32
 from tilesched.ir.tmem import LANES, SCALES_A_COLUMN
@@ -38,7 +37,7 @@ def _emit(task: Task, site: Site) -> None:
                 corner = {rows.var: const(row), columns.var: const(column)}
                 if scales:
                     layout = site.storage.shared(source.buffer)
-                    at = [Scalars(site).value(substitute(index, corner)) for index in source.indices]
+                    at = indices_at(site, source.indices, corner)
                     address, index = scales_at(site, task.target, corner, True)
                     if not all((divides(LANES, layout.row(at)), divides(step, at[-1]), divides(step, index))):
                         raise Unfit(f"its tiles must start at multiples of {LANES} rows and {step} scales.")

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 
 from tilesched.arch.common.lanes import assign_uniform
-from tilesched.arch.common.matrices import check_inside
-from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.common.memory import check_inside
+from tilesched.arch.common.scalars import indices_at
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import Expr, Load, Var, cast, divides, less
 from tilesched.ir.layout import WARP_SIZE
 from tilesched.ir.program import Axis, Let
-from tilesched.ir.rewrite import substitute
 from tilesched.ir.text import show
 from tilesched.ir.thread import THREAD, TMEM, Code, u32
 from tilesched.ir.tmem import LANES
@@ -53,23 +52,22 @@ def commit(code: Code, barrier: Expr, blocks: Expr | None, paired: bool) -> None
 def column_of(site: Site, access: Load, rows: Axis, columns: Axis, corner: Mapping[Var, Expr], writing: bool) -> Expr:
     """The address of the piece of a TMEM tile that starts at `corner` of the axes along its rows and columns."""
     name, layout = access.buffer, site.storage.tmem(access.buffer)
-    check_inside(site, access)
+    check_inside(site.storage, access)
     wide = [index for index, extent in zip(access.indices, site.storage.shapes[name], strict=True) if extent > 1]
     along = {rows.var, columns.var}
     if len(wide) != 2 or any((i - axis.var).variables & along for i, axis in zip(wide, (rows, columns), strict=True)):
         raise Unfit(f"{show(access)} is not a matrix whose rows lie along {rows.var.name}, as TMEM needs.")
-    row, index = (Scalars(site).value(substitute(i, corner)) for i in wide)
+    row, index = indices_at(site, wide, corner)
     if not divides(LANES, row) or not divides(32, index * layout.bits):
         raise Unfit(f"its tiles must start at multiples of {LANES} rows and of 4 bytes in {name}.")
-    return (site.written_at if writing else site.read_at)[name] + layout.column(row, index)
+    return site.stage(name, writing) + layout.column(row, index)
 
 
 def scales_at(site: Site, access: Load, corner: Mapping[Var, Expr], writing: bool) -> tuple[Expr, Expr]:
     """The address of the word with the scale at `corner`, and the scale's number in its row."""
-    check_inside(site, access)
-    *outer, index = (Scalars(site).value(substitute(i, corner)) for i in access.indices)
+    check_inside(site.storage, access)
+    *outer, index = indices_at(site, access.indices, corner)
     rows = [i for i, extent in zip(outer, site.storage.shapes[access.buffer], strict=False) if extent > 1]
     if len(rows) != 1 or not divides(LANES, rows[0]):
         raise Unfit(f"{show(access)} must have a scale for each row, and start at a multiple of {LANES} rows.")
-    stage = (site.written_at if writing else site.read_at)[access.buffer]
-    return stage + site.storage.tmem(access.buffer).column(rows[0], index), index
+    return site.stage(access.buffer, writing) + site.storage.tmem(access.buffer).column(rows[0], index), index

@@ -4,22 +4,30 @@ from collections.abc import Iterator
 from functools import partial
 
 from tilesched.arch.common.fragments import WARP_ROWS, accumulator, fragment_layouts, held_operand
-from tilesched.arch.common.matrices import F8, F16, I8, TF32, Matrices, check_size, check_tiles, is_transposed, matrices
-from tilesched.arch.common.numbers import PTX_TYPES
-from tilesched.arch.common.scalars import Scalars
+from tilesched.arch.common.matrices import (
+    F8,
+    F16,
+    I8,
+    OPERAND_TYPES,
+    TF32,
+    Matrices,
+    check_size,
+    check_tiles,
+    is_transposed,
+    matrices,
+)
+from tilesched.arch.common.scalars import indices_at
 from tilesched.arch.instruction import Instruction, Kind, Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.arch.sm80.cp_async import COPIER
 from tilesched.ir.expr import FALSE, ZERO, Expr, Load, const, divides, select
 from tilesched.ir.layout import LANE, RegisterLayout
 from tilesched.ir.program import Axis, Operation, Program
-from tilesched.ir.rewrite import substitute
 from tilesched.ir.task import Task
 from tilesched.ir.text import show
 from tilesched.ir.thread import element, u32
 
 N = 8
-_TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
 
 
 def _accepts(kind: Kind, op: Operation, program: Program) -> None:
@@ -40,7 +48,7 @@ def fetch(site: Site, x: Matrices, operand: Load, outer: Axis, at: Expr, step: E
     k = x.k_of(operand)
     transposed, layout = is_transposed(site, operand, outer, k), site.storage.shared(operand.buffer)
     corner = {outer.var: at + LANE % 8 * (not transposed), k.var: step + LANE % 8 * transposed}
-    indices = [Scalars(site).value(substitute(index, corner)) for index in operand.indices]
+    indices = indices_at(site, operand.indices, corner)
     if not divides(x.step // 2, indices[-1]):
         raise Unfit(f"its tiles must start at multiples of {x.step // 2} columns of {operand.buffer}.")
     array = site.code.array(operand.buffer, "uint32", count)
@@ -78,7 +86,7 @@ def _emit(task: Task, site: Site) -> None:
     x, results, held = matrices(task), accumulator(task, site), held_operand(task, site)
     rows, columns, depth = x.sizes
     summed = "f32" if task.target.dtype == "float32" else "s32"
-    opcode = f"mma.sync.aligned.m16n8k{x.step}.row.col.{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}.{summed}"
+    opcode = f"mma.sync.aligned.m16n8k{x.step}.row.col.{summed}.{OPERAND_TYPES[x.a.dtype]}.{OPERAND_TYPES[x.b.dtype]}.{summed}"
     start_sums(task, site, results)
     first, second = LANE // 8 % 2, LANE // 16
     for step in range(0, depth, x.step):

@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from tilesched.arch.common.memory import check_inside
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Copier, Unfit
 from tilesched.arch.site import Site, Storage
@@ -142,8 +143,7 @@ def boxes_of(task: Task, storage: Storage, parts: int = 1) -> Boxes:
             f"a swizzle of {layout.swizzle} bytes stores {layout.panel_columns} columns at a time, "
             f"and the tile has {sizes[columns]}. Use a narrower swizzle."
         )
-    if any(i.low < 0 or i.high >= n for i, n in zip(near.indices, storage.shapes[near.buffer], strict=True)):
-        raise Unfit(f"it reaches beyond the tile of {near.buffer}. Split by factors that divide the tile.")
+    check_inside(storage, near)
     rows = (
         outer[-1]
         if outer and (layout.row(near.indices) - outer[-1].var).variables.isdisjoint([outer[-1].var])

@@ -8,6 +8,7 @@ from tilesched.arch.common.matrices import (
     F8,
     F16,
     I8,
+    OPERAND_TYPES,
     SPARSE_F16,
     TF32,
     check_size,
@@ -17,7 +18,6 @@ from tilesched.arch.common.matrices import (
     piece_at,
 )
 from tilesched.arch.common.metadata import PAIR, Metadata
-from tilesched.arch.common.numbers import PTX_TYPES
 from tilesched.arch.instruction import Instruction, Kind, Queue, Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.arch.sm90.boxes import COPIER
@@ -35,7 +35,6 @@ _PANEL = 64  # columns; a piece of B may start at a multiple in any order and sw
 _MOST_ACROSS = 2  # the register file holds no more accumulators of the largest N
 _SELECTORS = 2  # PTX ISA, "Sparse matrix storage": a pair of each four lanes gives the metadata
 _FENCE, _COMMIT = "wgmma.fence.sync.aligned", "wgmma.commit_group.sync.aligned"
-_TYPES = PTX_TYPES | {"float32": "tf32", "int8": "s8", "uint8": "u8"}
 _SWIZZLE_MODE = {0: 0, 128: 1, 64: 2, 32: 3}  # PTX ISA, "Matrix Descriptor Format"
 
 
@@ -105,7 +104,10 @@ class _Issuer:
             a_operand, a_order = self.described(x.a, x.m, down * M + self.rows[block], step, x.step)
             a_operands, orders = [a_operand], [a_order, b_order]
         summed = "f32" if self.task.target.dtype == "float32" else "s32"
-        shape, types = f"m{M}n{self.width}k{spread * x.step}", f"{summed}.{_TYPES[x.a.dtype]}.{_TYPES[x.b.dtype]}"
+        shape, types = (
+            f"m{M}n{self.width}k{spread * x.step}",
+            f"{summed}.{OPERAND_TYPES[x.a.dtype]}.{OPERAND_TYPES[x.b.dtype]}",
+        )
         accumulates = TRUE if step else call("not", self.task.fresh)
         registers = self.results[(block * self.columns + column) // 2 :][: self.width // 2]
         options = [1, 1] * (summed == "f32") + orders * self.kind.transposes  # the signs of A and B, and their orders
