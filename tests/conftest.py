@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000, 20, 100)  # programs are many small objects, and few of them are in cycles
     if target := config.getoption("--target"):
         os.environ["TILESCHED_TEST_TARGET"] = target
     if config.getoption("--evidence") and not hasattr(config, "workerinput"):
@@ -55,6 +57,8 @@ def execute_or_simulate(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not driver.has_gpu():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not item.config.getoption("markexpr"):
+        pytest.skip("is slow; select it with -m slow")
     if item.get_closest_marker("simulator"):
         if obstacle := toolchain.obstacle():
             pytest.skip(f"{obstacle} Or run .ci/simulate, which installs it.")

@@ -26,6 +26,7 @@ PUBLISHED = {(row["suite"], row["name"]) for row in ROWS if row.get("origin", "m
 
 
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if (w.suite, w.name) in PUBLISHED], ids=lambda w: w.name)
+@pytest.mark.slow
 def test_the_logged_schedule_replays_and_lowers(workload):
     operator = workload.declare()
     best, *_ = ranked(record for record in read_log(FOLDER / "tuning.jsonl") if record.operator.key == operator.key)

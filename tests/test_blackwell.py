@@ -88,6 +88,7 @@ def test_attention(case, execute_or_simulate):
     assert ("tcgen05.ld.red" in lowered_to(s)) == s.target.supports("tcgen05.ld.red")
 
 
+@pytest.mark.slow
 def test_attention_at_head_size_128_fills_tmem_and_has_two_softmax_roles():
     kernel = build_quietly(s := by_rule(attention(4, 16, 4096, 128, causal=True), target=TARGET))
     (launch,) = kernel.report().launches

@@ -27,6 +27,7 @@ def build():
     return ts.build(schedule)
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_cache_each_get_a_whole_entry(cache, monkeypatch):
     root = Path(__file__).parent.parent
     processes = [subprocess.Popen([sys.executable, "-c", BUILD], cwd=root, stdout=subprocess.PIPE) for _ in range(3)]

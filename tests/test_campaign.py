@@ -230,6 +230,7 @@ def predicted(log, lines):
     return StandIn.seconds(SimpleNamespace(trace=row.best)), row
 
 
+@pytest.mark.slow
 def test_a_log_of_other_workloads_improves_predictions(tmp_path, history, monkeypatch):
     monkeypatch.setattr(prediction, "FIRST_EFFORT", search.FIRST_EFFORT)  # a brief search decides by chance
     (before, _), (after, row) = (predicted(tmp_path / "log", lines) for lines in ([], history))

@@ -84,6 +84,7 @@ def test_tune_then_emit_every_form_from_the_log(run, tmp_path):
     ],
     ids=["decode", "mla_decode"],
 )
+@pytest.mark.slow
 def test_tune_attention_to_a_cache(run, tmp_path, flags, declare):
     assert "predicted, not measured" in run(f"tune {flags} --target h100 --trials 0")
     (record,), operator = read_log("tuning.jsonl"), declare()
@@ -243,6 +244,7 @@ def test_short_help(run):
     assert run("tune -h") == run("tune --help")
 
 
+@pytest.mark.slow
 def test_a_users_function_may_print_and_import_its_neighbours(tmp_path):
     (tmp_path / "neighbour.py").write_text(USERS_FILE)
     (tmp_path / "ops.py").write_text(

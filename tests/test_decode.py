@@ -98,6 +98,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a"])
+@pytest.mark.slow
 def test_other_targets(target, case):
     *extents, options = CASES[case]
     check_decode(emulate, *extents, target=target, **options)
@@ -114,6 +115,7 @@ def test_in_the_simulator(target, case):
 @pytest.mark.parametrize(
     "operator", [decode(1, 32, 32768, 128, kv_heads=8), mla_decode(64, 128, 4096, page=64)], ids=["split", "latent"]
 )
+@pytest.mark.slow
 def test_serving_sizes_neither_spill_nor_serialise(operator):
     report = str(build_quietly(by_rule(operator, target=with_feature("wgmma", "sm_90a"))).report())
     assert "warning" not in report

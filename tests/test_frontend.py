@@ -34,6 +34,7 @@ def test_generated_code(name, execute):
 
 
 @every_graph
+@pytest.mark.slow
 def test_assembles(name):
     for s in schedules_of(GRAPHS[name]().operator):
         assert ".entry" in build_quietly(s).ptx

@@ -149,6 +149,7 @@ def test_symbolic_rows_and_groups(execute):
 
 
 @pytest.mark.parametrize("groups", [20, 256])
+@pytest.mark.slow
 def test_many_groups(execute, groups):
     sizes = np.zeros(groups, int)
     sizes[[1, 7, groups - 2, groups - 1]] = 3, 66, 1, 10

@@ -24,12 +24,14 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_trees_rank_a_sweep_that_they_have_not_seen_better_than_the_estimate():
     sweeps = [sweep_of(w) for w in read_workloads(WORKLOADS) if w.name in ("qwen7b-qkv-chunk", "d64-1500")]
     assert sum(curve(sweeps, by_model)) > sum(curve(sweeps, by_estimate))
 
 
 @pytest.mark.parametrize("name", ["sm_100a", "sm_103a"])
+@pytest.mark.slow
 def test_without_measurements_skinny_and_square_shapes_get_different_tiles(name):
     skinny, square = (
         dict(shortlist(gemm(m, 8192, 8192), find_target(name), None, {})[0][0].choices) for m in (16, 8192)
@@ -42,6 +44,7 @@ def test_every_device_names_its_source():
     assert all("NVIDIA" in target.device.source for target in TARGETS)
 
 
+@pytest.mark.slow
 def test_where_all_of_the_best_spill_a_slower_family_is_taken():
     operator = attention(batch=2, heads=32, length=8192, dim=128, causal=True, documents=8)
     assert not ts.compile(operator, "sm_100a").report().warnings

@@ -119,6 +119,7 @@ STEPS = {
 
 @pytest.mark.parametrize("first", STEPS)
 @pytest.mark.parametrize("prepare", [online, partitioned])
+@pytest.mark.slow
 def test_later_steps_keep_the_meaning_or_refuse(prepare, first):
     start = prepare()
     expected = ts.interpret(start.operator, a := inputs_of(start.operator)[0] * 30)
@@ -164,6 +165,7 @@ def test_a_table_that_only_an_extent_reads():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.slow
 def test_graphs_near_attention(name):
     s = by_rule(operator := OPERATORS[name]())
     inputs = inputs_of(operator)

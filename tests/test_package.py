@@ -67,6 +67,7 @@ except ts.CompileError as error: print(error)
     assert result == "16.0" and "needs NVRTC" in error
 
 
+@pytest.mark.slow
 def test_a_wheel_tunes_outside_the_checkout(tmp_path):
     pytest.importorskip("setuptools", minversion="70.1")
     shutil.copytree(ROOT, source := tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))

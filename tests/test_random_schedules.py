@@ -10,7 +10,10 @@ from tilesched.codegen.build import completed
 from tilesched.lower.passes import lower
 
 COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 5}
-every_case = pytest.mark.parametrize(("kind", "seed"), [(kind, n) for kind in COUNTS for n in range(COUNTS[kind])])
+every_case = pytest.mark.parametrize(
+    ("kind", "seed"),
+    [pytest.param(kind, n, marks=[pytest.mark.slow] * (n >= 3)) for kind in COUNTS for n in range(COUNTS[kind])],
+)
 generate = cache(random_schedules.generate)
 
 
@@ -54,6 +57,7 @@ def test_generated_code(kind, seed, execute):
 
 
 @pytest.mark.parametrize("kind", COUNTS)
+@pytest.mark.slow
 def test_most_build(kind):
     built = [seed for seed in range(COUNTS[kind]) if not refusal(kind, seed)]
     assert len(built) >= 0.7 * COUNTS[kind]

@@ -101,6 +101,7 @@ def tuned(address, folder, **options):
     return [path.read_text().splitlines() for path in folder.glob("*.trials")]
 
 
+@pytest.mark.slow
 def test_trials_are_spread_over_the_workers(address, tmp_path):
     first, second = tuned(address, tmp_path)
     assert first and second and len({*first, *second}) == len(first + second) == 12

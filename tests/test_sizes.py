@@ -58,6 +58,7 @@ def test_only_the_arrays_that_tma_cannot_address_are_worth_copying(log):
     assert worth_copying(plan, values) == [1]
 
 
+@pytest.mark.slow
 def test_a_shape_that_the_log_lacks_gets_a_neighbours_schedule_if_that_looks_good(tmp_path):
     near = ts.compile(gemm(4000, 4096, 4096), "sm_90a").schedule.trace.choices | {"band": ("n", 8)}
     append(log := tmp_path / "log", [record_of(gemm(4096, 4096, 4096), **near)])

@@ -41,6 +41,7 @@ def assembles(name, target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.slow
 def test_the_assembler_agrees_with_the_catalogue(target):
     assert PROBES.keys() == NEEDS.keys()
     claimed = {name for name, need in NEEDS.items() if target.supports(UNSEEN_BY_THE_ASSEMBLER.get(need, need))}
@@ -121,6 +122,7 @@ def test_an_old_nvrtc_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_107f", "sm_120a"])
+@pytest.mark.slow
 def test_the_same_declarations_build_without_spills(target):
     """`python -m benchmarks.every_target` does this for all workloads and targets."""
     for operator in (gemm(4096, 4096, 4096, epilogue="bias"), attention(2, 8, 4096, 64, causal=True)):

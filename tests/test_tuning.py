@@ -26,6 +26,7 @@ def logged(path, operator, **fields):
     return schedule
 
 
+@pytest.mark.slow
 def test_the_model_learns_what_the_estimate_does_not_know(tmp_path):
     runner = StandIn()
     result = ts.tune(doubling(), "h100", 64, tmp_path / "log", rule, runner=runner)
