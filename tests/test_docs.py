@@ -37,6 +37,11 @@ def test_the_gemm_by_hand_is_short():
     assert len(blocks(ROOT / "docs/scheduling.md")[1].splitlines()) <= 25
 
 
+def test_every_primitive_has_an_example():
+    code = "".join(block for page in PAGES for block in blocks(page))
+    assert [name for name in sorted(PRIMITIVES) if f"s.{name}(" not in code] == []
+
+
 def test_every_primitive_is_documented():
     text = (ROOT / "docs/scheduling.md").read_text("utf-8")
     assert [name for name in sorted(PRIMITIVES) if f"| `{name}(" not in text] == []
