@@ -19,6 +19,7 @@ from tilesched.codegen.build import build
 from tilesched.errors import ArgumentError, LogError, ScheduleError, TileschedWarning
 from tilesched.frontend.operator import Operator
 from tilesched.runtime.kernel import Kernel
+from tilesched.schedule.arguments import as_operator
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.targets import resolve_target
 
@@ -41,7 +42,7 @@ def compile(
     anything but a measured schedule is an error. With symbolic extents the kernel takes any size, and has a schedule
     for each of `sizes`, by default those in the log.
     """
-    target = Schedule(operator, resolve_target(target)).target
+    operator, target = as_operator(operator), resolve_target(target)
     nvrtc.require(target)
     if strict and log is None:
         raise ArgumentError("strict=True takes only measured schedules, so it needs a log.")

@@ -22,6 +22,13 @@ from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.schedule import Schedule
 
 _RAGGED_EXTENT = 328  # for a symbolic extent: aligned for TMA, and a multiple of no tile
+_KERNELS = "Kernels come from build, compile, tune and load."
+_HOW_TO_GET_A_KERNEL = {
+    "Operator": "Call tilesched.compile(operator) first.",
+    "Schedule": "Call tilesched.build(schedule) first.",
+    "TuneResult": "Give its .kernel.",
+    "Bundle": "Give one of its kernels, as in bundle['name'].",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,8 @@ def _operator_of(kernel: Kernel) -> Operator:
             raise ArgumentError(f"{kernel.name} was exported without a schedule, so its bundle has no declaration.")
         return Operator.from_json(kernel.declaration)
     if not isinstance(kernel, Kernel) or not isinstance(kernel.schedule, Schedule):
-        raise ArgumentError(f"Expected a kernel from build, compile, tune or load, not {type(kernel).__name__}.")
+        kind = type(kernel).__name__
+        raise ArgumentError(f"Expected a kernel, not {kind}. {_HOW_TO_GET_A_KERNEL.get(kind, _KERNELS)}")
     return kernel.schedule.operator
 
 

@@ -2,9 +2,10 @@
 
 import base64
 import math
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
@@ -33,8 +34,12 @@ logs.command()(log_commands.merge)
 _TRIALS = 64
 _INTERRUPTED = 130  # as shells report SIGINT
 _OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
-_OPERATOR_HELP = "gemm, or my_ops.py:my_function. Other options go to it, as in --m 4096."
-OperatorName = Annotated[str, typer.Argument(help=_OPERATOR_HELP)]
+_OPERATOR_HELP = (
+    "One of the library's, such as gemm or attention, or my_ops.py:my_function. "
+    "Other options go to it, as in --m 4096; with --help, they are listed."
+)
+OperatorName = Annotated[str | None, typer.Argument(help=_OPERATOR_HELP)]
+AsksForHelp = Annotated[bool, typer.Option("-h", "--help", help="Show this message and exit.")]
 TargetName = Annotated[str | None, typer.Option(help="Such as sm_90a or h100. By default, the current GPU.")]
 RuleName = Annotated[str | None, typer.Option(help="my_ops.py:my_rule. By default, the library's rules.")]
 SizeList = Annotated[
@@ -61,12 +66,34 @@ def commands(version: Annotated[bool, typer.Option("--version", callback=_versio
     """Schedule, tune and inspect tensor-core kernels."""
 
 
-def _declared(context: typer.Context, operator: str) -> Any:
-    from tilesched.autotune.operators import make_operator, parse_flags
+def _show_help(context: typer.Context, operator: str | None) -> None:
+    print(context.get_help())
+    if operator and not operator.startswith("-"):
+        from tilesched.autotune.operators import describe_operator
+
+        say(f"\n{describe_operator(operator)}")
+
+
+def _declared(context: typer.Context, operator: str, sizes: Container[str]) -> Any:
+    from tilesched.autotune.operators import find_operator, make_operator, parse_flags
 
     if operator.startswith("-"):
         raise ArgumentError(f"Name the operator before {operator}, as in: {context.command_path} gemm --m 4096 ...")
-    return make_operator(operator, parse_flags(context.args))
+    if operator.endswith(".csv"):
+        raise ArgumentError(f"{operator} is no operator. To tune a list: tilesched tune --workloads {operator}")
+    if operator.endswith(".jsonl"):
+        raise ArgumentError(f"{operator} is no operator. Name the operator, and then give --log {operator}.")
+    if ":" not in operator:  # a wrong name is the first mistake, whatever follows it
+        find_operator(operator)
+    options = parse_flags(context.args)
+    for name, value in () if ":" in operator else options.items():
+        flag = "--" + name.replace("_", "-")
+        if re.fullmatch(r"\d+(,\d+)+", str(value)):
+            raise ArgumentError(f"{flag} takes one number. For several sizes: {flag} {name} --size {name}={value}")
+        if name in sizes and type(value) is int:
+            raise ArgumentError(f"{flag} {value} fixes {name}. For --size, make it symbolic: {flag} {name}")
+    own = [word[2:] for parameter in context.command.params for word in parameter.opts if word.startswith("--")]
+    return make_operator(operator, options, own)
 
 
 def _rule_and_sizes(rule: str | None, sizes: list[str] | None) -> dict[str, Any]:
@@ -75,10 +102,10 @@ def _rule_and_sizes(rule: str | None, sizes: list[str] | None) -> dict[str, Any]
     return {"rule": load_object(rule) if rule else None, "sizes": parse_sizes(sizes or ())}
 
 
-@app.command(context_settings=_OPEN_ENDED)
+@app.command(context_settings=_OPEN_ENDED, add_help_option=False)
 def tune(
     context: typer.Context,
-    operator: Annotated[str | None, typer.Argument(help=_OPERATOR_HELP)] = None,
+    operator: OperatorName = None,
     workloads: Annotated[Path | None, typer.Option(help="A CSV list of operators, in place of one.")] = None,
     target: TargetName = None,
     trials: Annotated[
@@ -103,8 +130,11 @@ def tune(
     devices: Annotated[str | None, typer.Option(help="all, or such as 0,1. By default, the current GPU.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address, to use its workers' GPUs.")] = None,
     seed: Annotated[int, typer.Option(help="Of the search's random choices.")] = 0,
+    asks_for_help: AsksForHelp = False,
 ) -> None:
     """Find the fastest schedule of an operator, or of each in a list. Without a GPU, predict it."""
+    if asks_for_help:
+        return _show_help(context, operator)
     from tilesched.autotune.options import parse_duration
 
     if workloads is None and operator is None:
@@ -125,7 +155,7 @@ def tune(
         if workloads is not None:
             _tune_list(workloads, options)
         elif operator is not None:
-            _tune_one(_declared(context, operator), inputs or [], options)
+            _tune_one(_declared(context, operator, options["sizes"]), inputs or [], options)
 
 
 @contextmanager
@@ -169,20 +199,26 @@ def _tune_list(path: Path, options: dict[str, Any]) -> None:
         raise TuningError(f"{len(failed)} of {len(rows)} workloads failed. The first, {first.name}: {first.error}")
 
 
-@app.command(context_settings=_OPEN_ENDED)
+@app.command(context_settings=_OPEN_ENDED, add_help_option=False)
 def emit(
     context: typer.Context,
-    operator: OperatorName,
+    operator: OperatorName = None,
     form: Annotated[Form, typer.Option("--as", help="What to write.")] = Form.ptx,
     target: TargetName = None,
     log: Annotated[Path | None, typer.Option(help="Take the schedule from this log, not from the cost model.")] = None,
     rule: RuleName = None,
     size: SizeList = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")] = None,
+    asks_for_help: AsksForHelp = False,
 ) -> None:
     """Write an operator's schedule, its program after each compiler pass, or its code. Needs no GPU."""
+    if asks_for_help:
+        return _show_help(context, operator)
+    if operator is None:
+        raise ArgumentError("Name an operator, as in: tilesched emit gemm --m 4096 ...")
     with redirect_stdout(sys.stderr):  # what a user's file prints must not end up in the code
-        declared, options = _declared(context, operator), _rule_and_sizes(rule, size)
+        options = _rule_and_sizes(rule, size)
+        declared = _declared(context, operator, options["sizes"])
         data = _emitted(tilesched.compile(declared, target, log, **options), form)
     if output is None and form is Form.cubin and sys.stdout.isatty():
         raise ArgumentError("A cubin is binary. Give --output, or redirect it.")
@@ -241,9 +277,14 @@ def export(
     rule: RuleName = None,
     size: SizeList = None,
 ) -> None:
-    """Build the logs' best schedules into a bundle, and predict those that they lack. Needs no GPU."""
+    """Build the logs' best schedules into a bundle, and predict those that they lack. Needs no GPU.
+
+    Each kernel takes only the shapes that were tuned. For symbolic extents, give --workloads.
+    """
     from tilesched.autotune.fleet import export_logs
 
+    if stray := next((file for file in files if ".py:" in file.name and not file.exists()), None):
+        raise ArgumentError(f"export takes tuning logs, not operators. This writes one: tilesched tune {stray}")
     names = [name for entry in target or () for name in entry.split(",") if name.strip()]
     written, failures = export_logs(files, output, names, workloads, **_rule_and_sizes(rule, size))
     if written:
@@ -262,6 +303,8 @@ def _served(context: typer.Context) -> None:
 
 for _name, _words in serving.COMMANDS.items():
     app.command(_name, help=_words, add_help_option=False, context_settings=_OPEN_ENDED)(_served)
+for _command in app.registered_commands:  # or the list of commands cuts each off at the terminal's edge
+    _command.short_help = (_command.help or _command.callback.__doc__ or "").partition("\n")[0]
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Operators and rules by name: the library's, or `file.py:function`, with options given as text."""
 
+import difflib
 import inspect
 import runpy
 import sys
+import textwrap
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,10 +12,12 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from tilesched.autotune.terminal import columns
 from tilesched.errors import ArgumentError, TileschedError
 from tilesched.frontend.operator import Operator
-from tilesched.ir.text import listing
 from tilesched.schedules import OPERATORS
+
+_ALIKE = 0.75  # the least similarity, by difflib, of a misspelt option to the one that was meant
 
 
 def parse_value(text: str) -> Any:
@@ -74,15 +78,24 @@ def _users_code(file: str, reference: str) -> Iterator[None]:
             sys.path.remove(folder)
 
 
+def _how_to_write(file: str, name: str) -> str:
+    if not file:
+        return f"Write it as {name}:my_function." if name.endswith(".py") else "Write it as my_ops.py:my_function."
+    if Path(meant := file.rstrip(":").removesuffix(".py") + ".py").is_file():
+        return f"Write it as {meant}:{name}."
+    return f"There is no file {Path(file).absolute()}."
+
+
 def load_object(reference: str) -> Any:
     """Runs the file of `file.py:name`, as Python would run a script, but not as `__main__`."""
     file, _, name = reference.rpartition(":")
     if not file or not Path(file).is_file():
-        raise ArgumentError(f"{reference!r} names no Python file and function; write it as my_ops.py:my_function.")
+        raise ArgumentError(f"{reference!r} names no Python file and function. {_how_to_write(file, name)}")
     with _users_code(file, reference):
         namespace = runpy.run_path(file, run_name=Path(file).stem + "_file")
     if name not in namespace:
-        raise ArgumentError(f"{file} defines no {name!r}.")
+        own = [key for key, x in namespace.items() if inspect.isfunction(x) and x.__module__ == namespace["__name__"]]
+        raise ArgumentError(f"{file} defines no {name!r}. Its functions are: {', '.join(own) or 'none'}.")
     if not callable(found := namespace[name]):
         return found
 
@@ -94,21 +107,51 @@ def load_object(reference: str) -> Any:
     return guarded
 
 
-def make_operator(reference: str, options: Mapping[str, Any]) -> Operator:
-    """A user's function may return an `Operator`, or its inputs and outputs."""
-    if ":" not in reference and reference.lower() not in OPERATORS:
+def find_operator(reference: str) -> Any:
+    """The library's function of that name, or what `file.py:name` is."""
+    if ":" in reference or reference.endswith(".py"):
+        return load_object(reference)
+    if reference.lower() not in OPERATORS:
         raise ArgumentError(
-            f"There is no operator {reference!r}. Use {listing(list(OPERATORS))}, or my_ops.py:my_function."
+            f"There is no operator {reference!r}. Use my_ops.py:my_function, or one of: {', '.join(OPERATORS)}."
         )
-    declare = load_object(reference) if ":" in reference else OPERATORS[reference.lower()]
-    made = declare
+    return OPERATORS[reference.lower()]
+
+
+def describe_operator(reference: str) -> str:
+    """Its documentation and its options, for --help."""
+    declare = find_operator(reference)
+    if not callable(declare):
+        return f"{reference} takes no options."
+    rows = [
+        [f"  --{name.replace('_', '-')}", "required" if x.default is x.empty else f"default: {x.default!r}"]
+        for name, x in inspect.signature(declare).parameters.items()
+        if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+    ]
+    about = [textwrap.indent(words, "  "), ""] if (words := inspect.getdoc(declare)) else []
+    return "\n".join([f"Options of {reference}:", *about, columns(rows) or "  none"])
+
+
+def _check_options(reference: str, declare: Any, options: Mapping[str, Any], others: Sequence[str]) -> None:
+    signature = inspect.signature(declare)
+    try:
+        signature.bind_partial(**options)  # first, since a misspelt option is also a missing one
+        signature.bind(**options)
+    except TypeError as error:
+        known = [*signature.parameters, *others]
+        unknown = (name.lower() for name in options if name not in signature.parameters)
+        guesses = (guess for name in unknown for guess in difflib.get_close_matches(name, known, 1, _ALIKE))
+        guess = next((f" Did you mean {guess}?" for guess in guesses if guess not in options), "")
+        raise ArgumentError(
+            f"{reference}: {error}.{guess} Its options are: {', '.join(signature.parameters) or 'none'}."
+        ) from None
+
+
+def make_operator(reference: str, options: Mapping[str, Any], others: Sequence[str] = ()) -> Operator:
+    """A user's function may return an `Operator`, or its inputs and outputs. `others` are the command's own options."""
+    made = declare = find_operator(reference)
     if callable(declare):
-        try:
-            (signature := inspect.signature(declare)).bind(**options)
-        except TypeError as error:
-            raise ArgumentError(
-                f"{reference}: {error}. Its options are: {', '.join(signature.parameters) or 'none'}."
-            ) from None
+        _check_options(reference, declare, options, others)
         made = declare(**options)
     elif options:
         raise ArgumentError(f"{reference} is no function, so it takes no options.")

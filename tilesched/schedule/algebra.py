@@ -59,10 +59,11 @@ def _can_round_to(dtype: str) -> bool:
 
 def round_to(program: Program, stage: Stage, dtype: str) -> tuple[Program, None]:
     op, buffer, dtype = stage.operation(program), stage.buffer(program), canonical(dtype)
-    if op.combiner or program.is_output(op.name) or buffer.dtype != "float32" or not _can_round_to(dtype):
-        raise Refusal(
-            f"only an elementwise float32 intermediate can be rounded, to a narrower float; {buffer} is none such."
-        )
+    if op.combiner or program.is_output(op.name) or buffer.dtype != "float32":
+        kind = "a reduction" if op.combiner else "an output" if program.is_output(op.name) else buffer.dtype
+        raise Refusal(f"only an elementwise float32 intermediate can be rounded, and {op.name} is {kind}.")
+    if not _can_round_to(dtype):
+        raise Refusal(f"{op.name} cannot be rounded to {dtype}. Give a narrower float, such as float16 or bfloat16.")
 
     def widened(load: Load) -> Expr | None:
         return cast("float32", Load(op.name, load.indices, dtype)) if load.buffer == op.name else None

@@ -23,11 +23,12 @@ def most_trips(loop: For) -> Expr:
 def _parallel(program: Program, handle: Loop) -> For:
     loop = handle.find(program)
     if loop.kind != "serial":
-        raise Refusal(f"{handle.name} is already a {loop.kind} loop.")
+        raise Refusal(f"{handle.name} is already a {loop.kind} loop. For another loop, split its axis again.")
     for op, _ in operations(loop.body):
         if op.is_carried_by(loop):
             raise Refusal(
-                f"{handle.name} steps through the reduction of {op.name}, so its iterations are not independent."
+                f"{handle.name} steps through the reduction of {op.name}, so its iterations are not independent. "
+                "To share a reduction among blocks, use rfactor."
             )
     if loads(most_trips(loop)) or any(var.kind == "loop" for var in loop.stop.variables):
         raise Refusal(f"the extent of {handle.name}, {show(loop.stop)}, is not known at the launch.")
@@ -41,6 +42,8 @@ def _bound(program: Program, handle: Loop) -> For:
 
 
 def bind(program: Program, loops: list[Loop], level: str) -> tuple[Program, None]:
+    if isinstance(level, Loop):
+        raise Refusal("give several loops as one list, as in s.bind([rows, columns], 'block').")
     if level != "block" and not str(level).startswith("blockIdx"):
         raise Refusal(
             f"loops bind to 'block', not {level!r}. Threads follow from the layouts, and warps from specialize."
@@ -54,7 +57,7 @@ def bind(program: Program, loops: list[Loop], level: str) -> tuple[Program, None
 def cluster(program: Program, target: Target, handle: Loop, pair: bool | None = None) -> tuple[Program, None]:
     loop = _parallel(program, handle)
     if not target.supports("cluster"):
-        raise Refusal(f"{target} has no clusters.")
+        raise Refusal(f"{target} has no clusters. Bind {handle.name} to blocks instead.")
     others = [n for n, _ in descend(program.path_to(loop)[:1]) if isinstance(n, For) and n.kind == "cluster"]
     blocks = (as_int(loop.stop) or 0) * math.prod(other.stop.high for other in others)
     if not 0 < blocks <= LARGEST_CLUSTER:

@@ -42,7 +42,10 @@ class Loop:
 
     def find(self, program: Program) -> For:
         if self.name not in program.loops:
-            raise Refusal(f"the loop {self.name} no longer exists.")
+            raise Refusal(
+                f"the loop {self.name} no longer exists, or is another schedule's. Splitting, fusing and merging loops "
+                "return those that take their place; s.loops(stage) gives the present ones."
+            )
         return program.loops[self.name]
 
 

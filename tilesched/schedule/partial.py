@@ -19,7 +19,9 @@ def rfactor(program: Program, what: Axis | Loop, factor: int) -> tuple[Program, 
 def _in_runs(program: Program, handle: Axis, factor: int) -> tuple[Program, Stage]:
     op, result = handle.stage.operation(program), handle.stage.buffer(program)
     if handle.position >= len(op.axes) or not (axis := op.axes[handle.position]).reduced:
-        raise Refusal(f"{op.name} does not reduce over {handle.name}.")
+        raise Refusal(
+            f"{op.name} does not reduce over {handle.name}. A stage's reduced axes come last in s.axes(stage)."
+        )
     if program.paths[op.name] or result.memory not in ("global", "register"):
         raise Refusal(f"{op.name} is already in a loop, shared memory or TMEM. Call rfactor before placing it.")
     if loads(axis.size) or any(var.kind == "axis" for var in axis.size.variables):

@@ -26,7 +26,10 @@ def _intermediate(program: Program, stage: Stage, or_output: bool = False) -> Op
     """A stage that may be moved: no output, and in no loop of its own."""
     op = stage.operation(program)
     if program.is_output(op.name) and not (or_output and program.readers(op.name)):
-        raise Refusal(f"{op.name} is an output. Split its own axes, or move its computation with cache_write.")
+        raise Refusal(
+            f"{op.name} is an output, so it stays where it is. Split its own axes, and put what it reads in those "
+            "loops with compute_at; or move its computation with cache_write."
+        )
     order = list(program.operations)
     if program.is_running(op.name) or any(source in order[order.index(op.name) :] for source in op.sources):
         raise Refusal(f"{op.name} holds the state of an online reduction, which must stay where it is.")
@@ -69,7 +72,7 @@ def scope_of(program: Program, loop: Loop, stage: str, readers: list[str]) -> Pa
     scope = program.path_to(loop.find(program))
     if outside := [name for name in readers if scope[-1].var not in [outer.var for outer in program.paths[name]]]:
         raise Refusal(
-            f"{listing(outside)} reads {stage} outside the loop {loop.name}. Move readers before what they read."
+            f"{listing(outside)} reads {stage} outside the loop {loop.name}. Put it there first, with compute_at."
         )
     return scope
 

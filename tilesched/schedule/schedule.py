@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tilesched.arch.target import Target
-from tilesched.errors import ArgumentError, ScheduleError
+from tilesched.errors import ScheduleError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import canonical
 from tilesched.ir.printer import show_program
@@ -29,6 +28,17 @@ from tilesched.schedule import (
     segments,
     slack,
     staging,
+)
+from tilesched.schedule.arguments import (
+    as_axis,
+    as_loop,
+    as_loop_or_axis,
+    as_loops,
+    as_operator,
+    as_stage,
+    described,
+    no_such_method,
+    plain,
 )
 from tilesched.schedule.handles import Axis, Loop, Refusal, Stage
 from tilesched.schedule.targets import resolve_target
@@ -55,16 +65,22 @@ class Schedule:
     """
 
     def __init__(self, operator: Operator, target: str | Target | None = None, chooser: Chooser | None = None) -> None:
-        if not isinstance(operator, Operator):
-            raise ArgumentError(
-                f"Expected a tilesched.Operator, not {type(operator).__name__}. Call Operator(inputs, outputs) first."
-            )
-        self.operator, self.target = operator, resolve_target(target)
+        self.operator, self.target = as_operator(operator), resolve_target(target)
         self.program, self.trace = operator.program, Trace()
         self._chooser = chooser
 
     def __str__(self) -> str:
         return show_program(self.program)
+
+    def __repr__(self) -> str:
+        return f"<Schedule of {self.operator.name} for {self.target}, {len(self.trace.steps)} steps>"
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):  # copying asks for several such names, and is done for every candidate
+                raise AttributeError(name)
+            raise no_such_method(name, [method for method in dir(self) if not method.startswith("_")])
 
     def copy(self) -> Schedule:
         return copy.copy(self)
@@ -91,45 +107,43 @@ class Schedule:
     # Looking at the program
 
     def stage(self, stage: StageLike) -> Stage:
-        if isinstance(stage, Stage | str):
-            return stage if isinstance(stage, Stage) else Stage(stage)
-        if hasattr(stage, "op") and stage in self.operator.tensor_names:
-            return Stage(self.operator.tensor_names[stage])
-        raise ScheduleError(
-            f"Expected a stage, its name, or a tensor of {self.operator.name}; got {_described(stage)}."
-        )
+        return self._stage("stage", stage)
 
     def axes(self, stage: StageLike) -> tuple[Axis, ...]:
         """A stage's axes: those of its result, then the reduced ones."""
-        handle = self.stage(stage)
+        handle = self._stage("axes", stage)
         op = _named("axes", lambda: handle.operation(self.program))
         return tuple(Axis(handle, n, axis.var.name) for n, axis in enumerate(op.axes))
 
     def loops(self, stage: StageLike) -> tuple[Loop, ...]:
         """The loops around a stage, outermost first."""
-        op = _named("loops", lambda: self.stage(stage).operation(self.program))
+        op = _named("loops", lambda: self._stage("loops", stage).operation(self.program))
         return tuple(Loop(loop.var.name) for loop in self.program.paths[op.name])
 
     def shared_bytes(self, stages: StageLike) -> int:
         """The shared memory that some shared buffers take, with all their pipeline stages."""
-        ops = _named("shared_bytes", lambda: [stage.operation(self.program) for stage in self._stages(stages)])
+        ops = _named(
+            "shared_bytes", lambda: [stage.operation(self.program) for stage in self._stages("shared_bytes", stages)]
+        )
         return sum(memories.shared_bytes(self.program, op.name) for op in ops)
 
     def tmem_columns(self, stages: StageLike) -> int:
         """The columns that some buffers in TMEM take, with all their pipeline stages."""
-        ops = _named("tmem_columns", lambda: [stage.operation(self.program) for stage in self._stages(stages)])
+        ops = _named(
+            "tmem_columns", lambda: [stage.operation(self.program) for stage in self._stages("tmem_columns", stages)]
+        )
         return sum(memories.tmem_columns(self.program, op.name) for op in ops)
 
     def choose(self, name: str, options: Sequence[T]) -> T:
         """One of `options` (numbers, strings, booleans, None, or tuples of them), for a tuner to decide."""
         if not isinstance(name, str) or not isinstance(options, list | tuple | range):
             raise ScheduleError("choose: give a name and then a list, as in s.choose('rows', [64, 128]).")
-        plain = [_plain(option) for option in options]
-        if not plain:
+        values = [plain(option) for option in options]
+        if not values:
             raise ScheduleError(f"choose: {name} has no options.")
         name = unique(name, self.trace.choices)
-        value: T = self._chooser(name, plain) if self._chooser and len(plain) > 1 else plain[0]
-        self.trace = Trace((*self.trace.steps, Step("choose", (name, plain), {}, value, self.program)))
+        value: T = self._chooser(name, values) if self._chooser and len(values) > 1 else values[0]
+        self.trace = Trace((*self.trace.steps, Step("choose", (name, values), {}, value, self.program)))
         return value
 
     # Loops
@@ -139,28 +153,27 @@ class Schedule:
 
         Given a loop, returns an outer and an inner loop. Edges are guarded.
         """
-        axis = axis if isinstance(axis, Axis) else _loop("split", axis)
-        return self._apply(loops.split, axis, _plain(factor))
+        return self._apply(loops.split, as_loop_or_axis("split", axis), plain(factor))
 
     def reorder(self, *order: Loop | Sequence[Loop]) -> None:
         """Permute nested loops into the order given, outermost first."""
-        self._apply(loops.reorder, _loops("reorder", order))
+        self._apply(loops.reorder, as_loops("reorder", order))
 
     def fuse(self, outer: Loop, inner: Loop) -> Loop:
         """Make one loop of two that are directly nested."""
-        return self._apply(loops.fuse, _loop("fuse", outer), _loop("fuse", inner))
+        return self._apply(loops.fuse, as_loop("fuse", outer), as_loop("fuse", inner))
 
     def unroll(self, loop: Loop) -> None:
         """Write out a loop's iterations. Loops that step through registers are unrolled without being asked."""
-        self._apply(loops.unroll, _loop("unroll", loop))
+        self._apply(loops.unroll, as_loop("unroll", loop))
 
     def merge_loops(self, first: Loop, second: Loop) -> Loop:
         """Run two neighbouring loops of one extent as one, which keeps the first's name."""
-        return self._apply(placement.merge_loops, _loop("merge_loops", first), _loop("merge_loops", second))
+        return self._apply(placement.merge_loops, as_loop("merge_loops", first), as_loop("merge_loops", second))
 
     def partition_loop(self, loop: Loop) -> None:
         """Skip the steps of a reduction that a condition rules out, and test it only in tiles that it cuts."""
-        self._apply(partition.partition_loop, _loop("partition_loop", loop))
+        self._apply(partition.partition_loop, as_loop("partition_loop", loop))
 
     def segment(self, loop: Loop) -> Stage:
         """Start the tiles of `loop` anew wherever an index that its stages look up by the row changes.
@@ -168,7 +181,7 @@ class Schedule:
         That index must come from comparing the row with bounds, such as the ends of groups. It is then one number for
         a whole tile. Returns the stage that lists the tiles, from which the loop also takes its extent.
         """
-        return self._apply(segments.segment, _loop("segment", loop))
+        return self._apply(segments.segment, as_loop("segment", loop))
 
     # Other axes
 
@@ -177,46 +190,46 @@ class Schedule:
 
         The stages that follow are packed alike. An output is then copied from a packed stage.
         """
-        rows = None if into is None else _axis("pack", into)
-        self._apply(reindexing.pack, _axis("pack", axis), _plain(group), into=rows)
+        rows = None if into is None else as_axis("pack", into)
+        self._apply(reindexing.pack, as_axis("pack", axis), plain(group), into=rows)
 
     def gather(self, stage: StageLike, reader: StageLike) -> Stage:
         """Let `reader` read a copy that is indexed by its own axes, such as a paged tensor's rows in their order.
 
         Place the copy with `compute_at` and `set_memory`. Readers that gather alike get the same one.
         """
-        return self._apply(reindexing.gather, self.stage(stage), self.stage(reader))
+        return self._apply(reindexing.gather, self._stage("gather", stage), self._stage("gather", reader))
 
     # The grid
 
     def bind(self, loop: Loop | Sequence[Loop], level: str = "block") -> None:
         """Give each iteration of the outermost loops to a block of its own."""
-        self._apply(grid.bind, _loops("bind", [loop]), level)
+        self._apply(grid.bind, as_loops("bind", [loop]), level)
 
     def cluster(self, loop: Loop, pair: bool = False) -> None:
         """Give a short loop to the blocks of a cluster. TMA loads that do not depend on it are multicast.
 
         With `pair`, its two blocks multiply as one: each has its own rows, and loads half of the other operand.
         """
-        self._apply(grid.cluster, self.target, _loop("cluster", loop), pair=bool(pair) or None)
+        self._apply(grid.cluster, self.target, as_loop("cluster", loop), pair=bool(pair) or None)
 
     def persist(self, loop: Loop) -> None:
         """Launch only as many blocks as are resident at once, and let them loop over this grid's tiles."""
-        self._apply(grid.persist, _loop("persist", loop))
+        self._apply(grid.persist, as_loop("persist", loop))
 
     def rasterize(self, outer: Loop, inner: Loop, band: int) -> None:
         """Visit tiles in bands of `band` iterations of `outer`, so that blocks running together share operands."""
-        self._apply(grid.rasterize, _loop("rasterize", outer), _loop("rasterize", inner), _plain(band))
+        self._apply(grid.rasterize, as_loop("rasterize", outer), as_loop("rasterize", inner), plain(band))
 
     # Where stages are computed
 
     def compute_at(self, stage: StageLike, loop: Loop) -> None:
         """Compute in each iteration of `loop` just what it reads of `stage`: in registers, unless that is shared."""
-        self._apply(placement.compute_at, self.stage(stage), _loop("compute_at", loop))
+        self._apply(placement.compute_at, self._stage("compute_at", stage), as_loop("compute_at", loop))
 
     def compute_inline(self, stage: StageLike) -> None:
         """Substitute an elementwise stage into its readers."""
-        self._apply(placement.compute_inline, self.stage(stage))
+        self._apply(placement.compute_inline, self._stage("compute_inline", stage))
 
     def cache_read(self, stage: StageLike, memory: str, readers: StageLike = None, at: Loop | None = None) -> Stage:
         """Let `readers` (by default, all) read a copy in "shared", "register" or "tmem", and return the copy.
@@ -224,37 +237,39 @@ class Schedule:
         It is made in the loop `at`, by default the innermost one around all readers. Where a matrix product
         has `stage` as both operands, each call stages one of them.
         """
-        chosen = None if readers is None else self._stages(readers)
-        loop = at and _loop("cache_read", at)
-        return self._apply(staging.cache_read, self.target, self.stage(stage), memory, readers=chosen, at=loop)
+        chosen = None if readers is None else self._stages("cache_read", readers)
+        loop = at and as_loop("cache_read", at)
+        return self._apply(
+            staging.cache_read, self.target, self._stage("cache_read", stage), memory, readers=chosen, at=loop
+        )
 
     def cache_write(self, stage: StageLike, memory: str) -> Stage:
         """Compute into "shared", "register" or "tmem", in the stage returned. `stage` becomes a copy from there."""
-        return self._apply(staging.cache_write, self.target, self.stage(stage), memory)
+        return self._apply(staging.cache_write, self.target, self._stage("cache_write", stage), memory)
 
     def repack(self, stage: StageLike, readers: StageLike = None, order: Sequence[int] | None = None) -> Stage:
         """Let `readers` read a copy of a whole tensor whose rows are aligned, with its dimensions in `order`."""
-        chosen = None if readers is None else self._stages(readers)
-        return self._apply(staging.repack, self.stage(stage), readers=chosen, order=_plain(order))
+        chosen = None if readers is None else self._stages("repack", readers)
+        return self._apply(staging.repack, self._stage("repack", stage), readers=chosen, order=plain(order))
 
     def set_memory(self, stages: StageLike, memory: str) -> None:
         """Keep the tiles of on-chip stages in "shared", "register" or "tmem"."""
-        self._apply(memories.set_memory, self.target, self._stages(stages), memory)
+        self._apply(memories.set_memory, self.target, self._stages("set_memory", stages), memory)
 
     def store_in(self, stage: StageLike, host: StageLike) -> None:
         """Let a buffer in TMEM take the place of `host`, which has been read by then."""
-        self._apply(memories.store_in, self.stage(stage), self.stage(host))
+        self._apply(memories.store_in, self._stage("store_in", stage), self._stage("store_in", host))
 
     def swizzle(self, stages: StageLike, width: int | None) -> None:
         """None, 32, 64 or 128 bytes. By default a shared buffer has the widest that divides its rows."""
-        self._apply(memories.swizzle, self._stages(stages), _plain(width))
+        self._apply(memories.swizzle, self._stages("swizzle", stages), plain(width))
 
     def pipeline(self, stages: StageLike, depth: int) -> None:
         """Give buffers `depth` stages, so that their writer can run ahead of their readers.
 
         An accumulator in registers can have two. Its role then exists twice, and the two take tiles in turn.
         """
-        self._apply(memories.pipeline, self.target, self._stages(stages), _plain(depth))
+        self._apply(memories.pipeline, self.target, self._stages("pipeline", stages), plain(depth))
 
     # Instructions and warps
 
@@ -263,7 +278,13 @@ class Schedule:
 
         With `swapped`, the product's columns are the instruction's M, and its rows the N, which can be as few as 8.
         """
-        self._apply(hardware.tensorize, self.target, self._stages(stages), instruction, swapped=bool(swapped) or None)
+        self._apply(
+            hardware.tensorize,
+            self.target,
+            self._stages("tensorize", stages),
+            instruction,
+            swapped=bool(swapped) or None,
+        )
 
     def specialize(
         self, stages: StageLike, role: str, warps: int = 4, registers: int | None = None, replicas: int = 1
@@ -274,16 +295,19 @@ class Schedule:
         """
         sizes = {"warps": warps, "registers": registers, "replicas": None if replicas == 1 else replicas}
         self._apply(
-            hardware.specialize, self._stages(stages), role, **{key: _plain(size) for key, size in sizes.items()}
+            hardware.specialize,
+            self._stages("specialize", stages),
+            role,
+            **{key: plain(size) for key, size in sizes.items()},
         )
 
     def delay(self, stage: StageLike, after: StageLike) -> None:
         """Issue a tensor-core operation one iteration late, right after `after`, to overlap what lies between."""
-        self._apply(overlap.delay, self.stage(stage), after=self.stage(after))
+        self._apply(overlap.delay, self._stage("delay", stage), after=self._stage("delay", after))
 
     def take_turns(self, stages: StageLike) -> None:
         """Let the warpgroups, or the two replicas, of a role have these tensor-core operations done in turn."""
-        self._apply(overlap.take_turns, self._stages(stages))
+        self._apply(overlap.take_turns, self._stages("take_turns", stages))
 
     # Arithmetic
 
@@ -300,35 +324,38 @@ class Schedule:
         reductions, online ones too. New stages merge them, and what followed in the nest follows these, untiled.
         """
         if not isinstance(axis, Axis | Loop):
-            raise ScheduleError(f"rfactor: expected a reduced axis or its loop, but got {_described(axis)}.")
-        return self._apply(partial.rfactor, axis, _plain(factor))
+            raise ScheduleError(f"rfactor: expected a reduced axis or its loop, but got {described(axis)}.")
+        return self._apply(partial.rfactor, axis, plain(factor))
 
     def online_reduce(self, stages: StageLike, loop: Loop) -> None:
         """Move sums into the loop of the maximum that they depend on, repairing them whenever that grows."""
-        self._apply(online.online_reduce, self._stages(stages), _loop("online_reduce", loop))
+        self._apply(online.online_reduce, self._stages("online_reduce", stages), as_loop("online_reduce", loop))
 
     def relax_maximum(self, stage: StageLike, factor: float) -> None:
         """Let the sums that run against this maximum go unrepaired until their terms have grown `factor` times."""
-        self._apply(slack.relax_maximum, self.stage(stage), _plain(factor))
+        self._apply(slack.relax_maximum, self._stage("relax_maximum", stage), plain(factor))
 
     def extract_operand(self, stage: StageLike) -> Stage:
         """Make a stage of what a product computes before it multiplies, rounded to its partner's type."""
-        return self._apply(algebra.extract_operand, self.stage(stage))
+        return self._apply(algebra.extract_operand, self._stage("extract_operand", stage))
 
     def fold_scale(self, stage: StageLike) -> None:
         """Leave a stage's positive constant factor to its readers, through any maximum of it."""
-        self._apply(algebra.fold_scale, self.stage(stage))
+        self._apply(algebra.fold_scale, self._stage("fold_scale", stage))
 
     def hoist_factors(self, stage: StageLike) -> Stage:
         """Move the factors that a sum does not run over out of it. Returns the sum; `stage` becomes its scaling."""
-        return self._apply(algebra.hoist_factors, self.stage(stage))
+        return self._apply(algebra.hoist_factors, self._stage("hoist_factors", stage))
 
     def round_to(self, stage: StageLike, dtype: object) -> None:
         """Store a computed float32 stage in a narrower float, so that tensor cores can read it."""
-        self._apply(algebra.round_to, self.stage(stage), canonical(dtype))
+        self._apply(algebra.round_to, self._stage("round_to", stage), canonical(dtype))
 
-    def _stages(self, stages: StageLike) -> list[Stage]:
-        return [self.stage(stage) for stage in (stages if isinstance(stages, list | tuple) else [stages])]
+    def _stage(self, primitive: str, stage: StageLike) -> Stage:
+        return as_stage(primitive, stage, self.operator)
+
+    def _stages(self, primitive: str, stages: StageLike) -> list[Stage]:
+        return [self._stage(primitive, stage) for stage in (stages if isinstance(stages, list | tuple) else [stages])]
 
     def _apply(self, primitive: Callable[..., tuple[Program, T]], *arguments: Any, **keywords: Any) -> T:
         program, result = _named(primitive.__name__, lambda: self._outcome(primitive, arguments, keywords))
@@ -348,42 +375,3 @@ def _named(primitive: str, action: Callable[[], T]) -> T:
         return action()
     except Refusal as refusal:
         raise ScheduleError(f"{primitive}: {refusal}") from None
-
-
-def _described(value: object) -> str:
-    kind = type(value).__name__
-    return f"the {kind.lower()} {value.name}" if isinstance(value, Stage | Axis | Loop) else f"a value of type {kind}"
-
-
-def _axis(primitive: str, value: object) -> Axis:
-    if not isinstance(value, Axis):
-        raise ScheduleError(f"{primitive}: expected an axis from s.axes(stage), but got {_described(value)}.")
-    return value
-
-
-def _loop(primitive: str, value: object) -> Loop:
-    if not isinstance(value, Loop):
-        raise ScheduleError(
-            f"{primitive}: expected a loop, but got {_described(value)}. Axes come from s.axes(stage), "
-            "and loops from s.split(axis, factor)."
-        )
-    return value
-
-
-def _loops(primitive: str, values: Sequence[object]) -> list[Loop]:
-    return [
-        _loop(primitive, item) for value in values for item in (value if isinstance(value, list | tuple) else [value])
-    ]
-
-
-def _plain(value: Any) -> Any:
-    """`value` as something that a trace can hold."""
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    raise ScheduleError(
-        f"A trace holds numbers, strings, booleans, None and tuples of them, but not {_described(value)}."
-    )

@@ -52,9 +52,12 @@ def cache_read(
     ops = [reader.operation(program) for reader in dict.fromkeys(readers)] if readers else program.readers(source.name)
     buffer = _staging_buffer(program, source, on_chip(target, memory), ops)
     if not ops:
-        raise Refusal(f"nothing reads {source.name}.")
+        raise Refusal(f"nothing reads {source.name}. To stage a result, use cache_write.")
     if strangers := [op.name for op in ops if source.name not in op.sources]:
-        raise Refusal(f"{listing(strangers)} does not read {source.name}.")
+        actual = [op.name for op in program.readers(source.name)]
+        raise Refusal(
+            f"{listing(strangers)} does not read {source.name}. Its readers are: {', '.join(actual) or 'none'}."
+        )
     names = [op.name for op in ops]
     scope = scope_of(program, at, source.name, names) if at else common_path(program.paths[name] for name in names)
     if any(op.repair and source.name in (x.buffer for x in loads(op.repair)) for op in ops):

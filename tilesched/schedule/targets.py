@@ -1,14 +1,17 @@
 """Which target a call means."""
 
+import os
 import warnings
 
 from tilesched.arch.target import DEFAULT, Target, find_target, target_of
-from tilesched.errors import TileschedWarning
+from tilesched.errors import TargetError, TileschedWarning
 from tilesched.runtime.driver import current_device, has_gpu
 
 
 def resolve_target(target: str | Target | None) -> Target:
     """None means the current GPU's."""
+    if isinstance(target, str | os.PathLike) and str(target).endswith(".jsonl"):
+        raise TargetError(f"A target, such as 'h100', comes after the operator. Give the log as log={str(target)!r}.")
     if target is not None:
         found = find_target(target)
         own = target_of(found.capability, found.name)

@@ -86,7 +86,8 @@ def _emit(task: Task, site: Site) -> None:
     x, results, held = matrices(task), accumulator(task, site), held_operand(task, site)
     rows, columns, depth = x.sizes
     summed = "f32" if task.target.dtype == "float32" else "s32"
-    opcode = f"mma.sync.aligned.m16n8k{x.step}.row.col.{summed}.{OPERAND_TYPES[x.a.dtype]}.{OPERAND_TYPES[x.b.dtype]}.{summed}"
+    types = f"{summed}.{OPERAND_TYPES[x.a.dtype]}.{OPERAND_TYPES[x.b.dtype]}.{summed}"
+    opcode = f"mma.sync.aligned.m16n8k{x.step}.row.col.{types}"
     start_sums(task, site, results)
     first, second = LANE // 8 % 2, LANE // 16
     for step in range(0, depth, x.step):
