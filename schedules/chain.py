@@ -1,7 +1,9 @@
 """Recognise a contraction, row reductions and a second contraction, and bring them into one form."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from tilesched.arch.feeding import feed
 from tilesched.arch.instruction import Unfit
@@ -44,24 +46,60 @@ class Chain:
 
 def downstream(program: Program, name: str) -> list[str]:
     """The stage, and all that depend on it."""
-    found = [name]
-    for op in program.operations.values():
-        if not set(found).isdisjoint(op.sources):
-            found.append(op.name)
+    return list(_following(name, program.operations.values()))
+
+
+def _following(name: str, ops: Iterable[Operation]) -> dict[str, None]:
+    found = {name: None}
+    for op in ops:
+        if not found.keys().isdisjoint(op.sources):
+            found[op.name] = None
     return found
 
 
 def _between(program: Program, first: str, second: str) -> list[str]:
-    return [name for name in downstream(program, first) if second in downstream(program, name)]
+    """The stages on every way from one to the other, both included."""
+    ops = list(program.operations.values())[program.positions[first] : program.positions[second] + 1]
+    following, needed = _following(first, ops), {second}
+    for op in reversed(ops):
+        if op.name in needed:
+            needed.update(op.sources)
+    return [name for name in following if name in needed]
 
 
 def product_pairs(s: Schedule) -> list[tuple[str, str]]:
     """Unscheduled matrix products of which the first feeds the second, with no third between them."""
-    products = [
-        name for name, op in s.program.operations.items() if is_matrix_product(op) and not s.program.paths[name]
-    ]
-    pairs = ((first, second) for first in products for second in products if first != second)
-    return [pair for pair in pairs if [name for name in _between(s.program, *pair) if name in products] == [*pair]]
+    return [(first, second) for first in s.program.operations for second in next_products(s.program, first)]
+
+
+def next_products(program: Program, first: str) -> list[str]:
+    """The products that make such a pair with `first`."""
+    if first not in program.operations or not _is_open_product(program, first):
+        return []
+    found: list[str] = []
+    near, beyond = {first}, set[str]()  # what depends on `first`: through no other product, and through one
+    last = _last_reader(program, first)
+    for n, op in islice(enumerate(program.operations.values()), program.positions[first] + 1, None):
+        if n > last:
+            break
+        if not beyond.isdisjoint(op.sources):
+            beyond.add(op.name)
+        elif not near.isdisjoint(op.sources):
+            if _is_open_product(program, op.name):
+                found.append(op.name)
+                beyond.add(op.name)
+            else:
+                near.add(op.name)
+                last = max(last, _last_reader(program, op.name))
+    return found
+
+
+def _is_open_product(program: Program, name: str) -> bool:
+    return not program.paths[name] and is_matrix_product(program.operations[name])
+
+
+def _last_reader(program: Program, name: str) -> int:
+    return max((program.positions[reader.name] for reader in program.readers(name)), default=0)
 
 
 def find_chain(s: Schedule, first: str, second: str) -> Chain:
@@ -71,7 +109,7 @@ def find_chain(s: Schedule, first: str, second: str) -> Chain:
     if exposed is None:
         raise ScheduleError(f"{first} cannot use the tensor cores.")
     operands = {*s.program.operations[first := exposed].sources, *_rearranged(s.program, first)}
-    outside = {x for x in s.program.operations[second].sources if x not in _between(s.program, first, second)}
+    outside = set(s.program.operations[second].sources) - set(_between(s.program, first, second))
     inline_elementwise(s, keep={*operands, *(x for x in outside if not _is_look_through(s, x))})
     second = hoisted(s, second)
     with suppress(ScheduleError):  # it may be a stage of the right type already

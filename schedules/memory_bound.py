@@ -12,6 +12,7 @@ from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import size_of
 from tilesched.ir.expr import as_int, divides
 from tilesched.ir.layout import WARP_SIZE
+from tilesched.ir.program import operations
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.sweeps import Sweep, find_sweep
@@ -78,7 +79,7 @@ def _schedule(s: Schedule, sweep: Sweep) -> None:
         for name in sweep.inputs:
             readers = [stage for stage, _ in passes if name in stage.operation(s.program).sources]
             s.cache_read(name, "shared" if name in tile.turned else "register", readers)
-    inside = [name for name in s.program.operations if loop in s.loops(name)]
+    inside = [op.name for op, _ in operations(loop.find(s.program).body)]
     s.specialize(inside, "sweep", tile.warps)
 
 

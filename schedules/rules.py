@@ -7,7 +7,7 @@ from tilesched.ir.contraction import sparsity_of
 from tilesched.schedule.plain import tile_remaining
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules import ampere, blackwell_chain, blackwell_matmul, hopper_chain, hopper_matmul, sparse_matmul
-from tilesched.schedules.chain import find_chain, product_pairs
+from tilesched.schedules.chain import find_chain, next_products, product_pairs
 from tilesched.schedules.exposure import expose_products, inline_elementwise
 from tilesched.schedules.memory_bound import schedule_memory_bound
 from tilesched.schedules.packing import pack_rows
@@ -31,7 +31,7 @@ def default_rule(s: Schedule) -> None:
     for name in list(s.program.operations):
         _try_packed_chain(s, name)
     for first, second in product_pairs(s):
-        if (first, second) in product_pairs(s):  # an earlier pair may have taken one of them
+        if second in next_products(s.program, first):  # an earlier pair may have taken one of them
             _try_chain(s, first, second)
     products = expose_products(s)
     copied = [op for op in s.program.operations.values() if op.name in products or op.instruction]
@@ -60,8 +60,8 @@ def _schedule_product(s: Schedule, name: str, others: list[str]) -> None:
 def _try_packed_chain(s: Schedule, name: str) -> None:
     with suppress(ScheduleError):
         if name in s.program.operations and pack_rows(trial := s.copy(), name):
-            for first, second in product_pairs(trial):
-                if first == name and _try_chain(trial, first, second):
+            for second in next_products(trial.program, name):
+                if _try_chain(trial, name, second):
                     s.restore(trial)
                     return
 

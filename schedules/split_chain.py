@@ -66,7 +66,7 @@ def _merge(s: Schedule, chain: Chain, merging: list[str], sums: str, columns: in
         for kept, axis in zip(nest, _row_axes(s, name, merging), strict=True):
             s.merge_loops(kept, s.split(axis, 1)[0])
     row = nest[-1]
-    for name in reversed([name for name in s.program.operations if _is_between(s, merging, name, [tail, *others])]):
+    for name in reversed(_leading_to(s, merging, [tail, *others])):
         if s.program.operations[name].combiner:
             s.compute_at(name, row)
         else:
@@ -85,9 +85,14 @@ def _unpacked(s: Schedule, name: str) -> str:
     return readers[0].name
 
 
-def _is_between(s: Schedule, sources: list[str], name: str, results: list[str]) -> bool:
-    follows = any(name in downstream(s.program, source) for source in sources)
-    return follows and not set(results).isdisjoint(downstream(s.program, name)[1:])
+def _leading_to(s: Schedule, sources: list[str], results: list[str]) -> list[str]:
+    """The stages, from `sources` on, that some of `results` depend on."""
+    following = {name for source in sources for name in downstream(s.program, source)}
+    needed: set[str] = set()
+    for op in reversed(s.program.operations.values()):
+        if op.name in needed or op.name in results:
+            needed.update(op.sources)
+    return [name for name in s.program.operations if name in following and name in needed]
 
 
 def _row_axes(s: Schedule, name: str, merged: list[str], columns: int | None = None) -> list[Axis]:

@@ -7,6 +7,7 @@ maximum, the sum and the result. Blocks divide the labels that every result and 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tilesched.ir.contraction import is_matrix_product
 from tilesched.ir.dtypes import is_packed
@@ -32,11 +33,11 @@ class Sweep:
     results: tuple[str, ...] = ()
     """The stages that reach global memory."""
 
-    @property
+    @cached_property
     def reductions(self) -> list[str]:
         return [name for name in self.stages if self.program.operations[name].combiner]
 
-    @property
+    @cached_property
     def inputs(self) -> dict[str, Labels]:
         """Those read element for element, by a stage that has no other axes."""
         return {
@@ -45,11 +46,12 @@ class Sweep:
             if labels and name not in self.stages and any(self.spans(name, stage) for stage in self.stages)
         }
 
-    @property
+    @cached_property
     def outer(self) -> list[int]:
         """The labels that blocks can divide, in the order of the last result."""
         kept = [self.spatial(name) for name in (*self.results, *self.reductions)]
-        return [label for label in kept[0] if label is not None and all(label in other for other in kept)]
+        common = set(kept[0]).intersection(*kept)
+        return [label for label in kept[0] if label is not None and label in common]
 
     def spatial(self, stage: str) -> Labels:
         return self.stages[stage][: len(self.program.operations[stage].spatial)]
@@ -66,28 +68,31 @@ class Sweep:
     def inner(self, stage: str) -> list[int]:
         return [label for label in self.stages[stage] if label is not None and label not in self.outer]
 
-    @property
+    @cached_property
     def length(self) -> int:
         """The points of the largest stage, for each point of the outer labels."""
-        return max(self.size(self.inner(stage)) for stage in self.stages)
+        unlike = dict(zip(self.stages.values(), self.stages, strict=True)).values()
+        return max(self.size(self.inner(stage)) for stage in unlike)
 
 
 def find_sweep(program: Program, last: str, several: bool = True) -> Sweep | None:
     """The stage `last`, and those before it that can join it. Without `several`, it is the only result."""
-    order = list(program.operations)
+    order = program.positions
     if not _is_free(program, op := program.operations[last]):
         return None
     sweep = _with_stage(Sweep(program), op, {}, is_result=True)
-    for name in reversed(order[: order.index(last)]) if sweep else ():
+    for name in reversed(list(order)[: order[last]]) if sweep else ():
         assert sweep
-        op, readers = program.operations[name], [reader.name for reader in program.readers(name)]
-        if not _is_free(program, op):
+        op = program.operations[name]
+        is_near = name in sweep.sources or not sweep.sources.keys().isdisjoint(op.sources)
+        if not (is_near and _is_free(program, op)):
             continue
+        readers = [reader.name for reader in program.readers(name)]
         if readers and all(reader in sweep.stages for reader in readers):
             labels, is_result = sweep.sources[name], program.is_output(name)
             known = {n: label for n, label in enumerate(labels or ()) if label is not None}
             grown = _with_stage(sweep, op, known, is_result) if labels is not None else None
-        elif all(order.index(reader) > order.index(last) for reader in readers) and _shares(sweep, op):
+        elif all(order[reader] > order[last] for reader in readers) and _shares(sweep, op):
             grown = _with_stage(sweep, op, {}, is_result=True)
         else:
             continue
@@ -148,8 +153,10 @@ def _with_stage(sweep: Sweep, op: Operation, known: dict[int, int], is_result: b
     if is_result and not op.spatial:  # there is no axis to make a loop of
         return None
     # A reduction is spread over threads by an operand in their registers.
-    if not all(any(grown.spans(source, name) for source in sources) for name in grown.reductions):
-        return None
+    relabelled = [x for x in op.sources if x in sweep.sources and sources[x] != sweep.sources[x]]
+    for name in grown.reductions if relabelled else [op.name] * bool(op.combiner):
+        if not any(grown.spans(source, name) for source in sweep.program.operations[name].sources):
+            return None
     return replace(grown, results=sweep.results + (op.name,) * is_result)
 
 

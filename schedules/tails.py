@@ -49,7 +49,7 @@ def _only_passes(program: Program, op: Operation) -> bool:
 
 def _has_tails(program: Program, name: str) -> bool:
     """They will share their loops, so all must be of one size, and none be read before the last is done."""
-    tails, order = program.readers(name), list(program.operations)
+    tails, order = program.readers(name), program.positions
     if program.is_output(name) or len(tails) > MOST_TAILS or not all(is_pointwise(program, op, name) for op in tails):
         return False
 
@@ -57,5 +57,5 @@ def _has_tails(program: Program, name: str) -> bool:
         by_variable: dict[object, object] = {axis.var: axis.size for axis in op.axes}
         return tuple(by_variable[index] for load in op.reads if load.buffer == name for index in load.indices)
 
-    later = [order.index(reader.name) for op in tails for reader in program.readers(op.name)]
-    return len(set(map(sizes, tails))) == 1 and all(n > order.index(tails[-1].name) for n in later)
+    later = [order[reader.name] for op in tails for reader in program.readers(op.name)]
+    return len(set(map(sizes, tails))) == 1 and all(n > order[tails[-1].name] for n in later)

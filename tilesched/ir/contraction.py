@@ -121,8 +121,8 @@ def is_matrix_product(op: Operation) -> bool:
 def scale_buffers(program: Program) -> frozenset[str]:
     """The TMEM buffers that products read as block scales, and the buffers that those are copies of."""
     found = set()
-    for buffer in program.buffers:
-        products = map(scaled_contraction, program.readers(buffer.name)) if buffer.memory == "tmem" else ()
+    for buffer in program.in_tmem:
+        products = map(scaled_contraction, program.readers(buffer.name))
         if any(x.buffer == buffer.name for product in products if product for x in product.scales):
             found |= {buffer.name, *program.operations[buffer.name].sources}
     return frozenset(found)

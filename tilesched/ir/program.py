@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Literal, Self
 
 from tilesched.ir.dtypes import arithmetic_type, integer_range, is_float
@@ -84,11 +85,11 @@ class Operation(Statement):
     swapped: bool = False
     """The tensor cores take the product's columns as their rows."""
 
-    @property
+    @cached_property
     def spatial(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if not axis.reduced)
 
-    @property
+    @cached_property
     def reduced(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis.reduced)
 
@@ -115,6 +116,15 @@ class Operation(Statement):
 @dataclass(frozen=True)
 class Nest(Statement):
     body: Body
+
+    @cached_property
+    def _index(self) -> _Index:
+        """Of this statement as a top-level one. It serves every later program that leaves the statement alone."""
+        return _Index((self,))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy's statements have other identities."""
+        return {name: value for name, value in vars(self).items() if name != "_index"}
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,22 @@ class Role:
 Path = tuple[For, ...]
 
 
+class _Index:
+    """What some statements hold, by name and in program order."""
+
+    def __init__(self, body: Body) -> None:
+        self.operations: dict[str, Operation] = {}
+        self.paths: dict[str, Path] = {}
+        self.loops: dict[str, For] = {}
+        self.inner: set[int] = set()  # by identity
+        for node, path in descend(body):
+            self.inner.add(id(node))
+            if isinstance(node, Operation):
+                self.operations[node.name], self.paths[node.name] = node, path
+            elif isinstance(node, For):
+                self.loops[node.var.name] = node
+
+
 @dataclass(frozen=True)
 class Program:
     signature: Signature
@@ -189,31 +215,74 @@ class Program:
         return {buffer.name: buffer for buffer in self.buffers}
 
     @cached_property
+    def in_tmem(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if buffer.memory == "tmem")
+
+    @cached_property
     def operations(self) -> dict[str, Operation]:
-        return {op.name: op for op, _ in operations(self.body)}
+        found: dict[str, Operation] = {}
+        for node in self.body:
+            if isinstance(node, Operation):
+                found[node.name] = node
+            elif isinstance(node, Nest):
+                found |= node._index.operations
+        return found
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Of the operations, in program order."""
+        return dict(zip(self.operations, count(), strict=False))
 
     @cached_property
     def paths(self) -> dict[str, Path]:
         """The loops around each operation, outermost first."""
-        return {op.name: path for op, path in operations(self.body)}
+        found: dict[str, Path] = dict.fromkeys(self.operations, ())
+        for nest in self._nests:
+            found |= nest._index.paths
+        return found
 
     @cached_property
     def loops(self) -> dict[str, For]:
-        return {node.var.name: node for node, _ in descend(self.body) if isinstance(node, For)}
+        found: dict[str, For] = {}
+        for nest in self._nests:
+            found |= nest._index.loops
+        return found
+
+    @cached_property
+    def _nests(self) -> list[Nest]:
+        return [node for node in self.body if isinstance(node, Nest)]
+
+    def _around(self, statement: Statement) -> list[int]:
+        """The positions of the top-level statements that are `statement`, or hold it."""
+        key = id(statement)
+        return [n for n, x in enumerate(self.body) if x is statement or (isinstance(x, Nest) and key in x._index.inner)]
 
     def path_to(self, loop: For) -> Path:
         """The loops around `loop`, then itself."""
-        return next((*path, loop) for node, path in descend(self.body) if node is loop)
+        return next((*path, loop) for node, path in descend(self.body[n] for n in self._around(loop)) if node is loop)
 
     def readers(self, name: str) -> list[Operation]:
-        return list(self._readers.get(name, ()))
+        """In program order."""
+        names = self._readers.get(name, ())
+        ordered = sorted(names, key=self.positions.__getitem__) if len(names) > 1 else names
+        return [self.operations[reader] for reader in ordered]
 
     @cached_property
-    def _readers(self) -> dict[str, list[Operation]]:
-        found: dict[str, list[Operation]] = {}
+    def _readers(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
         for op in self.operations.values():
             for source in op.sources:
-                found.setdefault(source, []).append(op)
+                found.setdefault(source, set()).add(op.name)
+        return found
+
+    def _readers_in(self, later: Program, changed: Iterable[str]) -> dict[str, set[str]]:
+        """The `_readers` of a program that differs only in the operations `changed`."""
+        found = self._readers
+        for name in changed:
+            old, new = self.operations.get(name), later.operations.get(name)
+            for source in set(old.sources if old else ()) ^ set(new.sources if new else ()):
+                found = dict(found) if found is self._readers else found
+                found[source] = found.get(source, set()) ^ {name}
         return found
 
     def is_running(self, name: str, readers: Iterable[Operation] | None = None) -> bool:
@@ -242,10 +311,25 @@ class Program:
         return any(tensor.name == name for tensor in self.signature.outputs)
 
     def replaced(self, old: Statement, *new: Statement) -> Program:
-        return replace(self, body=transform(self.body, lambda node: new if node is old else None))
+        """Only the top-level statement around `old` is looked into, so that a long program costs little more."""
+        body = list(self.body)
+        for n in reversed(self._around(old)):
+            body[n : n + 1] = transform((body[n],), lambda node: new if node is old else None)
+        program = Program(self.signature, self.buffers, tuple(body), self.roles)
+        if "_readers" in vars(self):
+            vars(program)["_readers"] = self._readers_in(program, {op.name for op, _ in operations((old, *new))})
+        return program._knowing(self, "by_name", "in_tmem")
 
     def with_buffer(self, buffer: Buffer) -> Program:
-        return replace(self, buffers=tuple({**self.by_name, buffer.name: buffer}.values()))
+        by_name = self.by_name | {buffer.name: buffer}
+        program = Program(self.signature, tuple(by_name.values()), self.body, self.roles)
+        vars(program)["by_name"] = by_name
+        return program._knowing(self, "operations", "positions", "paths", "loops", "_readers")
+
+    def _knowing(self, other: Program, *tables: str) -> Program:
+        """Share those of the cached `tables` that `other` has worked out. They must hold for both."""
+        vars(self).update((name, vars(other)[name]) for name in tables if name in vars(other))
+        return self
 
 
 def descend(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Statement, Path]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 
 from tilesched.ir.expr import Call, Expr, Load, Sum, Var, call, cast, weighted_sum
 
@@ -21,7 +22,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return list(dict.fromkeys(load for root in roots for load in _loads(root)))
+    return list(_loads(roots[0]) if len(roots) == 1 else dict.fromkeys(chain.from_iterable(map(_loads, roots))))
 
 
 @lru_cache(1 << 15)  # a search asks this of the same few expressions for thousands of candidates

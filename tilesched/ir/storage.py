@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilesched.ir.expr import FALSE, Expr, Load, cast
+from tilesched.ir.expr import FALSE, Expr, Load, Var, cast
 from tilesched.ir.program import (
     Alloc,
     Body,
@@ -34,7 +34,9 @@ def allocation(program: Program, name: str) -> tuple[For | None, Alloc]:
 
 def place(program: Program) -> Body:
     """The program's body with an `Alloc` for each on-chip buffer, and each reduction's fill and repair."""
-    allocations = [allocation(program, b.name) for b in program.buffers if b.memory != "global"]
+    allocations: dict[Var | None, dict[str, Alloc]] = {}
+    for scope, alloc in (allocation(program, b.name) for b in program.buffers if b.memory != "global"):
+        allocations.setdefault(scope.var if scope else None, {})[alloc.name] = alloc
 
     def repair(body: Body, owner: Nest | None) -> list[Statement]:
         """Scale a running sum in the innermost loop around it that computes the factor."""
@@ -49,8 +51,7 @@ def place(program: Program) -> Body:
         return result
 
     def allocate(body: Body, owner: Nest | None) -> list[Statement]:
-        here = owner.var if isinstance(owner, For) else None
-        waiting = {alloc.name: alloc for loop, alloc in allocations if (loop.var if loop else None) is here}
+        waiting = dict(allocations.get(owner.var if isinstance(owner, For) else None, {}))
         result: list[Statement] = []
         for node in body:
             result += [waiting.pop(op.name) for op, _ in operations([node]) if op.name in waiting]

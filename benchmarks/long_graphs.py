@@ -1,0 +1,83 @@
+"""Graphs that repeat a few stages until they have as many as asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import te
+
+from tilesched import Operator
+from tilesched.schedules.declaring import f32
+
+_SIDE, _DTYPE = 128, "float16"
+Layer = Callable[[Any, Any], Any]
+"""From a matrix and a weight to the next matrix."""
+
+
+def _map(value: Callable[..., Any], name: str) -> Any:
+    return te.compute((_SIDE, _SIDE), lambda i, j: value(i, j).astype(_DTYPE), name)
+
+
+def _rows(reducer: Callable[..., Any], value: Callable[..., Any], name: str) -> Any:
+    k = te.reduce_axis((0, _SIDE), "k")
+    return te.compute((_SIDE,), lambda i: reducer(value(i, k), k), name)
+
+
+def _product(a: Any, b: Any) -> Any:
+    k = te.reduce_axis((0, _SIDE), "k")
+    return te.compute((_SIDE, _SIDE), lambda i, j: te.sum(f32(a[i, k]) * f32(b[j, k]), k), "product")
+
+
+def _elementwise(x: Any, w: Any) -> Any:
+    return _map(lambda i, j: f32(x[i, j]) * 0.5 + f32(w[i, j]), "step")
+
+
+def _read_twice(x: Any, w: Any) -> Any:
+    half = _map(lambda i, j: f32(x[i, j]) * 0.5, "half")
+    return _map(lambda i, j: f32(half[i, j]) * f32(w[i, j]) + f32(x[i, j]), "step")
+
+
+def _linear(x: Any, w: Any) -> Any:
+    product = _product(x, w)
+    return _map(lambda i, j: te.max(product[i, j], 0.0), "relu")
+
+
+def _norm(x: Any, w: Any) -> Any:
+    squares = _rows(te.sum, lambda i, k: f32(x[i, k]) * f32(x[i, k]), "squares")
+    return _map(lambda i, j: f32(x[i, j]) * te.rsqrt(squares[i] / _SIDE + 1e-6) * f32(w[0, j]), "norm")
+
+
+def _softmax(x: Any, w: Any) -> Any:
+    most = _rows(te.max, lambda i, k: f32(x[i, k]), "most")
+    total = _rows(te.sum, lambda i, k: te.exp(f32(x[i, k]) - most[i]), "total")
+    return _map(lambda i, j: te.exp(f32(x[i, j]) - most[i]) / total[i], "softmax")
+
+
+def _attention(x: Any, w: Any) -> Any:
+    scores = _product(x, w)
+    most = _rows(te.max, lambda i, k: scores[i, k], "most")
+    total = _rows(te.sum, lambda i, k: te.exp(scores[i, k] - most[i]), "total")
+    weights = _map(lambda i, j: te.exp(scores[i, j] - most[i]) / total[i], "weights")
+    k = te.reduce_axis((0, _SIDE), "k")
+    mixed = te.compute(x.shape, lambda i, j: te.sum(f32(weights[i, k]) * f32(w[k, j]), k), "mixed")
+    return _map(lambda i, j: mixed[i, j], "out")
+
+
+KINDS: dict[str, tuple[Layer, int]] = {
+    "elementwise": (_elementwise, 1),
+    "read twice": (_read_twice, 2),
+    "products": (_linear, 2),
+    "norms": (_norm, 2),
+    "softmaxes": (_softmax, 3),
+    "attention": (_attention, 6),
+}
+"""Each with the number of its stages."""
+
+
+def long_graph(kind: str, stages: int) -> Operator:
+    """Whole layers, as near to `stages` as they come."""
+    layer, each = KINDS[kind]
+    x, w = (te.placeholder((_SIDE, _SIDE), _DTYPE, name) for name in "XW")
+    y = x
+    for _ in range(round(stages / each)):
+        y = layer(y, w)
+    return Operator([x, w], [y], "long")
