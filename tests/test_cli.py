@@ -287,6 +287,16 @@ def test_a_log_that_is_no_path_is_refused(entry, log):
         ("log merge nowhere.jsonl -o all.jsonl", "cannot be read"),
         ("report empty.jsonl", "has no records"),
         ("tune gemn", "no operator 'gemn'"),
+        ("emit", "Name an operator"),
+        ("tune list.csv", "tilesched tune --workloads list.csv"),
+        ("emit tuning.jsonl", "then give --log tuning.jsonl"),
+        ("export ops.py:scaled -o a.tsk", "export takes tuning logs"),
+        ("tune ops.py", "Write it as ops.py:my_function"),
+        ("tune ops:scaled", "Write it as ops.py:scaled"),
+        ("tune ops.py:scale", "Its functions are: scaled, rule"),
+        ("tune gemm --m 8 --n 8 --k 8 --trails 4", "Did you mean trials?"),
+        ("tune gemm --m 8,16 --n 8 --k 8", "--m m --size m=8,16"),
+        ("tune gemm --m 8 --n 8 --k 8 --size m=8,16", "make it symbolic: --m m"),
         ("tune gemm --m 8 --n 8", "missing a required argument: 'k'"),
         ("tune gemm --m 8 --n 8 --k 8 --kk 1", "Its options are: m, n, k"),
         ("tune gemm --m -8 --n 8 --k 8", "m must be a whole number"),
@@ -315,3 +325,9 @@ def test_mistakes_get_one_line(run, tmp_path, command, message):
         (tmp_path / name).write_text(text)
     printed = run(command, 1)
     assert message in printed and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", ["tune", "emit"])
+def test_help_lists_the_operators_options(run, command):
+    text = run(f"{command} gemm --help")
+    assert "--target" in text and "Options of gemm" in text and "--out-dtype" in text
