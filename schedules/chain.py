@@ -98,6 +98,12 @@ def _is_open_product(program: Program, name: str) -> bool:
     return not program.paths[name] and is_matrix_product(program.operations[name])
 
 
+def _operands_after(program: Program, name: str) -> set[str]:
+    """What later products read of this one's result. Inlined there, it could not be this one's tail."""
+    later = downstream(program, name)[1:]
+    return {x for y in later if _is_open_product(program, y) for x in program.operations[y].sources} & {*later}
+
+
 def _last_reader(program: Program, name: str) -> int:
     return max((program.positions[reader.name] for reader in program.readers(name)), default=0)
 
@@ -109,6 +115,7 @@ def find_chain(s: Schedule, first: str, second: str) -> Chain:
     if exposed is None:
         raise ScheduleError(f"{first} cannot use the tensor cores.")
     operands = {*s.program.operations[first := exposed].sources, *_rearranged(s.program, first)}
+    operands |= _operands_after(s.program, second)
     outside = set(s.program.operations[second].sources) - set(_between(s.program, first, second))
     inline_elementwise(s, keep={*operands, *(x for x in outside if not _is_look_through(s, x))})
     second = hoisted(s, second)
