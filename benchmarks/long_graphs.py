@@ -1,11 +1,15 @@
-"""Graphs that repeat a few stages until they have as many as asked for."""
+"""The CPU time of building graphs that repeat a few stages, at 10 stages and at 100. Needs no GPU."""
 
+import os
+import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
 from tvm import te
 
-from tilesched import Operator
+from tilesched import Operator, Schedule, build
+from tilesched.schedules import default_rule
 from tilesched.schedules.declaring import f32
 
 _SIDE, _DTYPE = 128, "float16"
@@ -81,3 +85,21 @@ def long_graph(kind: str, stages: int) -> Operator:
     for _ in range(round(stages / each)):
         y = layer(y, w)
     return Operator([x, w], [y], "long")
+
+
+def seconds_to_build(kind: str, stages: int) -> tuple[int, float]:
+    """The stages that there are, and the time to declare, schedule and build them with an empty compile cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TILESCHED_CACHE_DIR"], start = cache, time.process_time()
+        default_rule(schedule := Schedule(operator := long_graph(kind, stages), "sm_90a"))
+        build(schedule)
+        return len(operator.program.operations), time.process_time() - start
+
+
+if __name__ == "__main__":
+    seconds_to_build("norms", 2)  # imports are not part of a build
+    for kind in KINDS:
+        (few, short), (many, long) = (seconds_to_build(kind, stages) for stages in (10, 100))
+        print(
+            f"{kind}: {few} stages in {short:.2f} s, {many} in {long:.2f} s; a stage, {long / many * few / short:.2f}x"
+        )

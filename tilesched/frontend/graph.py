@@ -11,9 +11,11 @@ from tilesched.frontend.stages import Stage, assemble, check_storable, whole_axi
 from tilesched.ir.dtypes import BITS, INDEX, arithmetic_type, integer_range, is_float, is_integer, is_narrow
 from tilesched.ir.expr import TRUE, ZERO, Call, Const, Expr, Load, Var, cast, select
 from tilesched.ir.program import Axis, Program, identity
+from tilesched.ir.rewrite import DEEPEST, depth
 from tilesched.ir.signature import Tensor
 from tilesched.ir.text import unique
 
+MOST_STAGES = 1000
 # Leaves room for a tile beyond the edge, so that tile arithmetic on a 32-bit extent stays in 32 bits.
 _LARGEST_EXTENT = {"int32": 2**31 - 2**16, "int64": 2**48}
 _COMBINERS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"}
@@ -32,9 +34,16 @@ def read_graph(inputs: Sequence[Any], outputs: Sequence[Any], tf32: bool = False
         raise DeclarationError("Operator: a tensor is listed twice among the inputs.")
     try:
         graph = _Graph(inputs, outputs, tf32)
-        return graph.program, graph.tensors
-    except RecursionError:
-        raise DeclarationError("Operator: an expression is nested too deeply. Split it into stages.") from None
+    except RecursionError:  # in an extent; a stage's value is refused by name
+        raise _too_deep("an expression") from None
+    return graph.program, graph.tensors
+
+
+def _too_deep(what: str) -> DeclarationError:
+    return DeclarationError(
+        f"Operator: {what} is nested too deeply; the limit is {DEEPEST} levels. "
+        "Split it into stages, or write a long sum as a reduction."
+    )
 
 
 def _key(tensor: Any) -> Key:
@@ -55,6 +64,8 @@ def _producers_first(outputs: Sequence[Any], given: set[Key]) -> list[Any]:
             raise DeclarationError(f"{tensor.op.name} is a te.{kind} stage; tilesched reads only te.compute stages.")
         if ready:
             order[_key(tensor)] = tensor
+            if len(order) > MOST_STAGES:
+                raise DeclarationError(f"Operator: the graph has more than {MOST_STAGES} stages. Declare it in parts.")
         else:
             stack += [(tensor, True), *((source, False) for source in reversed(tensor.op.input_tensors))]
     return list(order.values())
@@ -73,7 +84,12 @@ class _Graph:
         for tensor in (*computed, *outputs):
             check_storable(declared[_key(tensor)])
         for tensor in computed:
-            self.compute(tensor, declared[_key(tensor)], any(_key(tensor) == _key(output) for output in outputs))
+            try:
+                self.compute(tensor, declared[_key(tensor)], any(_key(tensor) == _key(output) for output in outputs))
+            except RecursionError:
+                raise _too_deep(declared[_key(tensor)].name) from None
+            if depth(self.stages[-1].value) > DEEPEST:
+                raise _too_deep(declared[_key(tensor)].name)
         results: list[Tensor] = []
         for tensor in outputs:
             results.append(

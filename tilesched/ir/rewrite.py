@@ -6,6 +6,9 @@ from itertools import chain
 
 from tilesched.ir.expr import Call, Expr, Load, Sum, Var, call, cast, weighted_sum
 
+DEEPEST = 128
+"""Of a stage's expression. The compiler recurses over them, several frames to a level, within Python's usual limit."""
+
 
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct subexpression, children before their parents."""
@@ -19,6 +22,15 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(node)
             stack.append((node, True))
             stack.extend((child, False) for child in reversed(node.children))
+
+
+@lru_cache(1 << 12)
+def depth(root: Expr) -> int:
+    """The nodes on the longest way from `root` to a leaf."""
+    depths: dict[Expr, int] = {}
+    for node in walk(root):
+        depths[node] = 1 + max((depths[child] for child in node.children), default=0)
+    return depths[root]
 
 
 def loads(*roots: Expr) -> list[Load]:

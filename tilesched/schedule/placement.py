@@ -17,9 +17,11 @@ from tilesched.ir.program import (
     transform,
 )
 from tilesched.ir.regions import read_window
-from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.rewrite import DEEPEST, depth, loads, rewrite_loads, substitute
 from tilesched.ir.text import listing, show
 from tilesched.schedule.handles import Loop, Refusal, Stage
+
+_ROOM_FOR_VIEWS = 8  # rules inline casts and transposes into the deepest stage too
 
 
 def _intermediate(program: Program, stage: Stage, or_output: bool = False) -> Operation:
@@ -102,7 +104,10 @@ def compute_inline(program: Program, stage: Stage) -> tuple[Program, None]:
         if isinstance(node, For) and op.name in (x.buffer for x in loads(node.stop)):
             raise Refusal(f"the loop {node.var.name} takes its extent from {op.name}.")
         if isinstance(node, Operation) and op.name in node.sources:
-            return [replace(node.changed(lambda e: expanded(program, e, [op.name])), instruction=None)]
+            reader = node.changed(lambda e: expanded(program, e, [op.name]))
+            if depth(reader.value) > DEEPEST + _ROOM_FOR_VIEWS:
+                raise Refusal(f"{node.name} would be nested more than {DEEPEST} deep. Use compute_at for {op.name}.")
+            return [replace(reader, instruction=None)]
         return [] if node is op and not stays else None
 
     buffers = tuple(buffer for buffer in program.buffers if buffer.name != op.name or stays)

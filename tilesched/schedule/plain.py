@@ -1,21 +1,14 @@
 """The plain schedule: correct for every graph and every stride, and coalesced where it can be."""
 
 from tilesched.arch.common.threads import reduces_across_lanes
-from tilesched.ir.expr import ONE, Call, Expr, as_int
+from tilesched.ir.expr import ONE, Call, as_int
 from tilesched.ir.program import Operation, Program
-from tilesched.ir.rewrite import loads, walk
+from tilesched.ir.rewrite import DEEPEST, depth, loads, walk
 from tilesched.schedule.schedule import Schedule
 
 # For a block of 4 warps: a few elements a thread, one reduction a thread, or a few reductions a warp.
 _ELEMENTS, _REDUCTIONS, _SHARED_REDUCTIONS = 1024, 128, 16
 _DEEPEST_INLINED = 40
-
-
-def _depth(root: Expr) -> int:
-    depths: dict[Expr, int] = {}
-    for node in walk(root):
-        depths[node] = 1 + max((depths[child] for child in node.children), default=0)
-    return depths[root]
 
 
 def is_view(op: Operation) -> bool:
@@ -25,9 +18,12 @@ def is_view(op: Operation) -> bool:
 
 
 def is_worth_inlining(program: Program, op: Operation) -> bool:
-    if op.combiner or program.is_output(op.name) or program.paths[op.name] or _depth(op.value) > _DEEPEST_INLINED:
+    if op.combiner or program.is_output(op.name) or program.paths[op.name] or depth(op.value) > _DEEPEST_INLINED:
         return False
-    uses = [load for reader in program.readers(op.name) for load in reader.reads if load.buffer == op.name]
+    readers = program.readers(op.name)
+    if any(depth(reader.value) + depth(op.value) > DEEPEST for reader in readers):
+        return False
+    uses = [load for reader in readers for load in reader.reads if load.buffer == op.name]
     return len(uses) == 1 or is_view(op)
 
 

@@ -375,3 +375,5 @@ def _named(primitive: str, action: Callable[[], T]) -> T:
         return action()
     except Refusal as refusal:
         raise ScheduleError(f"{primitive}: {refusal}") from None
+    except RecursionError:
+        raise ScheduleError(f"{primitive}: the stages that it must look through are nested too deeply.") from None
