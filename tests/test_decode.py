@@ -105,8 +105,14 @@ def test_other_targets(target, case):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("target", ["sm_100a", "sm_103a"])
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        pytest.param(target, case, marks=[pytest.mark.slow] * ((row + column) % 2))
+        for row, case in enumerate(CASES)
+        for column, target in enumerate(["sm_100a", "sm_103a"])
+    ],
+)
 def test_in_the_simulator(target, case):
     *extents, options = CASES[case]
     check_decode(simulated, *extents, target=target, **options)
