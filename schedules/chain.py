@@ -1,6 +1,6 @@
 """Recognise a contraction, row reductions and a second contraction, and bring them into one form."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Reversible
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -57,14 +57,20 @@ def _following(name: str, ops: Iterable[Operation]) -> dict[str, None]:
     return found
 
 
+def needed_by(results: Container[str], ops: Reversible[Operation]) -> set[str]:
+    """All that some of `results` read, directly or through `ops`."""
+    needed: set[str] = set()
+    for op in reversed(ops):
+        if op.name in needed or op.name in results:
+            needed.update(op.sources)
+    return needed
+
+
 def _between(program: Program, first: str, second: str) -> list[str]:
     """The stages on every way from one to the other, both included."""
     ops = list(program.operations.values())[program.positions[first] : program.positions[second] + 1]
-    following, needed = _following(first, ops), {second}
-    for op in reversed(ops):
-        if op.name in needed:
-            needed.update(op.sources)
-    return [name for name in following if name in needed]
+    needed = {second, *needed_by([second], ops)}
+    return [name for name in _following(first, ops) if name in needed]
 
 
 def product_pairs(s: Schedule) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from tilesched.ir.layout import WARP_SIZE
 from tilesched.ir.program import For
 from tilesched.schedule.handles import Axis, Loop, Stage
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.chain import Chain, downstream
+from tilesched.schedules.chain import Chain, downstream, needed_by
 from tilesched.schedules.structure import extent
 from tilesched.schedules.tails import axes_along
 
@@ -88,10 +88,7 @@ def _unpacked(s: Schedule, name: str) -> str:
 def _leading_to(s: Schedule, sources: list[str], results: list[str]) -> list[str]:
     """The stages, from `sources` on, that some of `results` depend on."""
     following = {name for source in sources for name in downstream(s.program, source)}
-    needed: set[str] = set()
-    for op in reversed(s.program.operations.values()):
-        if op.name in needed or op.name in results:
-            needed.update(op.sources)
+    needed = needed_by(results, list(s.program.operations.values()))
     return [name for name in s.program.operations if name in following and name in needed]
 
 
