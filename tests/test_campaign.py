@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from itertools import cycle
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -219,20 +220,20 @@ def test_a_bad_row_of_a_list_is_reported_with_its_line(tmp_path):
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    """The lines of a log of another size."""
-    tuned(StandIn(), 32, log := tmp_path_factory.mktemp("history") / "log", rule, rows=2048)
+    """The lines of a log of another size. From a few dozen, the choice would depend on XGBoost's random numbers."""
+    tuned(StandIn(), 128, log := tmp_path_factory.mktemp("history") / "log", rule, rows=2048, patience=None)
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
 def predicted(log, lines):
     log.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    row = tuned(None, 0, log, rule)
+    with patch.object(prediction, "FIRST_EFFORT", search.FIRST_EFFORT):  # a brief search decides by chance
+        row = tuned(None, 0, log, rule)
     return StandIn.seconds(SimpleNamespace(trace=row.best)), row
 
 
 @pytest.mark.slow
-def test_a_log_of_other_workloads_improves_predictions(tmp_path, history, monkeypatch):
-    monkeypatch.setattr(prediction, "FIRST_EFFORT", search.FIRST_EFFORT)  # a brief search decides by chance
+def test_a_log_of_other_workloads_improves_predictions(tmp_path, history):
     (before, _), (after, row) = (predicted(tmp_path / "log", lines) for lines in ([], history))
     assert after < 1.3e-4 < before and "trials in the log" in row.basis
 
