@@ -67,14 +67,19 @@ def _counted(row: Measurement, candidate: Candidate) -> Measurement:
     return replace(row, choices=json.dumps(dict(candidate.choices), separators=(",", ":")), profile=main, beside=beside)
 
 
+def written_again(row: Measurement, space: Space) -> Candidate | None:
+    """None if the rule no longer writes it. A choice that the rule has gained since takes its first option."""
+    candidate = space.realise(row.wishes)
+    return candidate if candidate and row.wishes.items() <= dict(candidate.choices).items() else None
+
+
 def counted_again(rows: list[Measurement], workloads: list[Workload]) -> Iterator[Measurement]:
     spaces: dict[tuple[str, str], Space] = {}
     declared = {workload.name: workload for workload in workloads}
     for row in rows:
         if (key := (row.workload, row.target)) not in spaces:
             spaces = {key: Space(declared[row.workload].declare(), find_target(row.target), None, {})}
-        candidate = spaces[key].realise(row.wishes)
-        if candidate and row.wishes.items() <= dict(candidate.choices).items():  # else the rule no longer writes it
+        if candidate := written_again(row, spaces[key]):
             yield _counted(row, candidate)
 
 

@@ -4,7 +4,7 @@ import random
 import statistics
 from collections.abc import Callable
 
-from benchmarks.collect import SWEEPS, WORKLOADS
+from benchmarks.collect import SWEEPS, WORKLOADS, written_again
 from tilesched.arch.target import find_target
 from tilesched.autotune.measurements import read_table
 from tilesched.autotune.model import CostModel, prior_of
@@ -19,7 +19,7 @@ def sweep_of(workload: Workload) -> Sweep:
     """A schedule that failed takes for ever."""
     rows = [row for row in read_table(SWEEPS) if row.workload == workload.name]
     space = Space(workload.declare(), find_target(rows[0].target), None, {})
-    return {candidate: row.seconds or 1e9 for row in rows if (candidate := space.realise(row.wishes))}
+    return {candidate: row.seconds or 1e9 for row in rows if (candidate := written_again(row, space))}
 
 
 def at_random(sweep: Sweep) -> list[list[Candidate]]:

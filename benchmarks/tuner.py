@@ -13,13 +13,14 @@ import xgboost  # noqa: F401
 
 import tilesched as ts
 import tilesched.codegen.tirx
-from benchmarks.collect import SWEEPS, WORKLOADS
+from benchmarks.collect import SWEEPS, WORKLOADS, written_again
 from tilesched.autotune.measurements import Measurement, read_table, shipped
 from tilesched.autotune.model import prior_of
 from tilesched.autotune.prediction import predict, shortlist
 from tilesched.autotune.space import Space
 from tilesched.autotune.trials import Problem, Runner
 from tilesched.autotune.workloads import Workload, read_workloads
+from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.targets import resolve_target
 
 TRIALS, RIVALS = 32, 5
@@ -36,6 +37,16 @@ def from_cold(seconds: list[float]) -> Iterator[None]:
         seconds.append(time.perf_counter() - start)
 
 
+def rivals_of(workload: Workload, sweep: list[Measurement]) -> list[Schedule]:
+    """The sweep's fastest."""
+    space = Space(workload.declare(), resolve_target(sweep[0].target), None, {})
+    fastest = sorted(sweep, key=lambda row: row.seconds or 1)[:RIVALS]
+    rivals = [candidate.schedule for row in fastest if (candidate := written_again(row, space))]
+    if len(rivals) < len(fastest):
+        raise SystemExit(f"The rules no longer write the sweep's best of {workload.name}. Collect it again.")
+    return rivals
+
+
 def judge(workload: Workload, sweep: list[Measurement], runner: Runner) -> list[float]:
     """A row of the table, which begins with the sweep's best time over ours, without trials and with."""
     operator, target, seconds = workload.declare(), resolve_target(None), list[float]()
@@ -47,10 +58,7 @@ def judge(workload: Workload, sweep: list[Measurement], runner: Runner) -> list[
         moments = [time.perf_counter()]
         tuned = ts.tune(operator, target, TRIALS, None, observe=lambda _: moments.append(time.perf_counter())).schedule
     seconds.append(moments[1] - moments[0])
-    space, fastest = Space(operator, target, None, {}), sorted(sweep, key=lambda row: row.seconds or 1)[:RIVALS]
-    rivals = [candidate.schedule for row in fastest if (candidate := space.realise(row.wishes))]
-    if [rival.trace.choices for rival in rivals] != [row.wishes for row in fastest]:
-        raise SystemExit(f"The rules no longer write the sweep's best of {workload.name}. Collect it again.")
+    rivals = rivals_of(workload, sweep)
     if not (times := runner.compare(Problem(operator, target.name, {}), [predicted, tuned, *rivals])):
         raise SystemExit(f"The schedules of {workload.name} could not be timed.")
     return [min(times[2:]) / times[0], min(times[2:]) / times[1], *seconds]
@@ -63,9 +71,8 @@ def main() -> None:
     print(f"| Workload | No trials | {TRIALS} trials | Ranked, s | Also built, s | Tuned, s | First trial, s |")
     with Runner() as runner:
         for workload in read_workloads(WORKLOADS):
-            if (sweep := [row for row in sweeps if row.workload == workload.name]) and workload.name in (
-                names or [workload.name]
-            ):
+            sweep = [row for row in sweeps if row.workload == workload.name]
+            if sweep and (not names or workload.name in names):
                 rows.append(row := judge(workload, sweep, runner))
                 print(
                     "| {} | {:.3f} | {:.3f} | {:.2f} | {:.2f} | {:.1f} | {:.1f} |".format(workload.name, *row),

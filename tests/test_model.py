@@ -7,6 +7,7 @@ import pytest
 import tilesched as ts
 from benchmarks.collect import SWEEPS, WORKLOADS, counted_again
 from benchmarks.curves import by_estimate, by_model, curve, sweep_of
+from benchmarks.tuner import RIVALS, rivals_of
 from tilesched.arch.target import TARGETS, find_target
 from tilesched.autotune.measurements import read_table, shipped
 from tilesched.autotune.model import prior_of
@@ -22,6 +23,13 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
     assert not {row.workload for row in rows} & {row.workload for row in read_table(SWEEPS)}
     for row, again in zip(rows[::61], counted_again(rows[::61], workloads), strict=True):
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
+
+
+def test_the_rules_still_write_the_best_of_each_sweep():
+    rows = read_table(SWEEPS)
+    for workload in (w for w in read_workloads(WORKLOADS) if w.suite == "held-out"):
+        sweep = [row for row in rows if row.workload == workload.name]
+        assert len({str(rival.trace) for rival in rivals_of(workload, sweep)}) == RIVALS
 
 
 @pytest.mark.slow
