@@ -1,5 +1,6 @@
 """Attention's forward pass, as an ordinary TE declaration."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def attention(
     alibi: bool = False,
     bias: bool = False,
     sinks: bool = False,
-    documents: object = False,
+    documents: bool | int = False,
     score: Callable[..., Any] | None = None,
     mask: Callable[..., Any] | None = None,
     lse: bool = False,
@@ -59,6 +60,8 @@ def attention(
     """
     dtype, laid, alignment = element_type(dtype), laid_out(layout), _alignment(causal)
     check_flags(alibi=alibi, bias=bias, sinks=sinks, lse=lse)
+    if not isinstance(documents, numbers.Integral):  # a workload list may say how many there are
+        check_flags(documents=documents)
     for name, function in {"score(x, b, h, i, j)": score, "mask(b, h, i, j)": mask}.items():
         if function is not None and not callable(function):
             raise ArgumentError(f"{name} must be a function of TE expressions, not {type(function).__name__}.")

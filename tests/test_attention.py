@@ -149,6 +149,8 @@ def test_fully_masked_rows_give_zeros(execute):
         ({"softcap": 0}, "softcap must be"),
         ({"scale": float("nan")}, "scale must be"),
         ({"bias": np.zeros(3)}, "passed at the call"),
+        ({"documents": "FALSCH"}, "documents must be True or False"),
+        ({"documents": np.zeros((1, 8), "int32")}, "passed at the call"),
         ({"documents": True, "kv_length": 9}, "kv_length must be"),
         ({"mask": "causal"}, "must be a function"),
         ({"score": lambda x, b, h, i, j: None}, "score must return"),
