@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilesched.autotune.harness import Harness
-from tilesched.autotune.inputs import Sizes, given_inputs, random_inputs, size_points
+from tilesched.autotune.inputs import Sizes, check_array, given_inputs, random_inputs, size_points
 from tilesched.autotune.reference import Mismatch, Reference, box_from
 from tilesched.autotune.verify import allowed_roundoff, replayed
 from tilesched.errors import ArgumentError, CheckError, DeviceError
 from tilesched.frontend.operator import Operator
-from tilesched.ir.signature import Values, check_dtype
+from tilesched.ir.signature import Values
 from tilesched.runtime import driver
 from tilesched.runtime.architecture import architecture
 from tilesched.runtime.binding import by_nearness
@@ -63,9 +61,7 @@ def _points(kernel: Kernel, inputs: Sequence[Any], sizes: Sizes | None, default:
         return points
     signature.check_count(len(inputs))
     for tensor, array in zip(signature.inputs, inputs, strict=True):
-        if not isinstance(array, np.ndarray):
-            raise ArgumentError(f"Give inputs as NumPy arrays; {tensor.name} is of type {type(array).__name__}.")
-        check_dtype(tensor, array.dtype.name)
+        check_array(tensor, array)
     return [signature.bind([array.shape for array in inputs], sizes or {})]
 
 

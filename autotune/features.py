@@ -172,8 +172,7 @@ class _Counter:
             p.multiply_adds += points * bits / 16
             p.steps, p.products = p.steps + repeats, p.products + 1
             p.asynchronous = entry.is_asynchronous
-            summed = {axis.var for axis in (*product.k, *([product.sparsity.dense_k] if product.sparsity else ()))}
-            p.transposed += sum(summed.isdisjoint(x.indices[-1].variables) for x in (product.a, product.b))
+            p.transposed += sum(product.summed.isdisjoint(x.indices[-1].variables) for x in (product.a, product.b))
             held = (m * n + (m * k - a_rows * k) * bits / 32) * (result.memory == "register")
             p.registers += held / (warps * WARP_SIZE)
             p.tail_overlaps = self.alternates or (entry.commits and result.stages > 1)

@@ -3,19 +3,17 @@
 import re
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from tilesched.autotune.apply import compile
 from tilesched.autotune.files import PathLike
+from tilesched.autotune.inputs import sizes_for
 from tilesched.autotune.log import Entry, merge, scan_log
-from tilesched.autotune.operators import load_object
 from tilesched.autotune.space import Rule
-from tilesched.autotune.workloads import Workload, read_workloads
+from tilesched.autotune.wishes import wishes_of
 from tilesched.codegen import nvrtc
 from tilesched.errors import ArgumentError, LogError, TileschedError, TileschedWarning
 from tilesched.frontend.operator import Operator
@@ -24,8 +22,6 @@ from tilesched.runtime.bundle import export
 from tilesched.runtime.container import check_destination
 from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.targets import resolve_target
-
-Declare = Callable[[], tuple[Operator, Rule | None]]
 
 
 def export_logs(
@@ -45,21 +41,20 @@ def export_logs(
         entries = [entry for entry in scan_log(log) if entry.status == "ok"]
         if workloads is None and not entries:
             raise LogError(f"There is no record of a working schedule in {', '.join(map(str, logs))}.")
-        wishes = _logged(entries, rule) if workloads is None else _listed(read_workloads(workloads), rule)
+        wishes = wishes_of(_logged(entries) if workloads is None else workloads, rule)
         asked: Sequence[str | None] = targets or list(dict.fromkeys(entry.target for entry in entries))
         chosen = list(dict.fromkeys(map(resolve_target, asked or [None])))
         for target in chosen:
             nvrtc.require(target)
         kernels: dict[str, list[Kernel]] = {}
         failures, extents = [], set[str]()
-        for name, declare in wishes.items():
+        for name, _, declare in wishes:
             try:
                 operator, own_rule = declare()
             except TileschedError as error:
                 failures.append(f"{name}: {error}")
                 continue
-            extents |= (known := {variable.name for variable in operator.signature.variables})
-            own_sizes = {key: values for key, values in (sizes or {}).items() if key in known}
+            extents.update(own_sizes := sizes_for(operator.signature, sizes))
             for target in chosen:
                 try:
                     with warnings.catch_warnings():  # the kernel's origin tells that the log missed
@@ -85,23 +80,11 @@ def _as_one(logs: Sequence[PathLike]) -> Iterator[PathLike]:
         yield merged
 
 
-def _listed(rows: list[Workload], rule: Rule | None) -> dict[str, Declare]:
-    rules, uses = cache(load_object), Counter(row.name for row in rows)
-
-    def declare(row: Workload) -> tuple[Operator, Rule | None]:
-        try:
-            return row.declare(), rules(row.rule) if row.rule else rule
-        except TileschedError as error:
-            raise ArgumentError(f"{row.where}: {error}") from None
-
-    return {(f"{row.suite} " * (uses[row.name] > 1) + row.name).strip(): partial(declare, row) for row in rows}
-
-
-def _logged(entries: list[Entry], rule: Rule | None) -> dict[str, Declare]:
+def _logged(entries: list[Entry]) -> dict[str, Operator]:
     operators: dict[str, Operator] = {}
     for operator in dict.fromkeys(entry.operator for entry in entries):
         operators.setdefault(operator.key, operator)
-    return {name: partial(lambda op: (op, rule), op) for name, op in named([*operators.values()]).items()}
+    return named([*operators.values()])
 
 
 def named(operators: list[Operator]) -> dict[str, Operator]:

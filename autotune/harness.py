@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tilesched.autotune.inputs import random_inputs
 from tilesched.autotune.reference import Mismatch, Reference, box_from
+from tilesched.autotune.verify import excessive_scratch
 from tilesched.codegen.build import make_plan
 from tilesched.frontend.operator import Operator
-from tilesched.ir.dtypes import size_of
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import product
 from tilesched.ir.rewrite import loads
@@ -73,8 +73,7 @@ class Harness:
         for output in outputs:
             output.poison()
         kernel(*inputs, out=outputs, **self.scalars)
-        with driver.using(self.device.ordinal):
-            driver.call("cuCtxSynchronize")
+        driver.synchronize(self.device.ordinal)
 
     def prepare(self) -> None:
         """Do now all that does not depend on the kernel, so that a deadline measures the kernel alone."""
@@ -103,11 +102,7 @@ class Harness:
         if sum(evaluate(e, self.values) for e in extents) > _MOST_PLAIN_POINTS:
             return None
         kernel = _plain_kernel(self.operator, self.target)
-        workspaces = kernel.plan.variants[0].workspaces
-        if (
-            sum(math.prod(t.shape_at(self.values)) * size_of(t.dtype) for t in workspaces)
-            > self.device.memory_bytes / 8
-        ):
+        if excessive_scratch(kernel.plan.variants[0], self.values, self.device):
             return None
         self._call(kernel, self._checked[0], outputs := self._outputs())
         return outputs

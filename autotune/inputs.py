@@ -17,7 +17,7 @@ from tilesched.ir.expr import Call
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import loads
 from tilesched.ir.runs import group_cuts, grouped_axis
-from tilesched.ir.signature import Signature, Values, check_dtype, check_shape
+from tilesched.ir.signature import Signature, Tensor, Values, check_dtype, check_shape
 from tilesched.ir.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.text import listing
 
@@ -29,10 +29,20 @@ _EVENNESS = 2.0
 _POOL = 1_000_003  # a prime, so that no two rows of a large tensor start at the same place in the pool
 
 
-def size_points(signature: Signature, sizes: Sizes | None, default: int | None = None) -> list[dict[str, Any]]:
-    """Every combination of `sizes`, smallest first, with a value for each variable."""
+def check_sizes(sizes: object) -> None:
     if not isinstance(sizes, Mapping | None):
         raise ArgumentError(f"sizes must map names to values, as in {{'m': [16, 4096]}}; got {sizes!r}.")
+
+
+def sizes_for(signature: Signature, sizes: Sizes | None) -> Sizes:
+    """Of sizes that were given for several operators, those that one has."""
+    known = {variable.name for variable in signature.variables}
+    return {name: values for name, values in (sizes or {}).items() if name in known}
+
+
+def size_points(signature: Signature, sizes: Sizes | None, default: int | None = None) -> list[dict[str, Any]]:
+    """Every combination of `sizes`, smallest first, with a value for each variable."""
+    check_sizes(sizes)
     given = {name: [*v] if isinstance(v, list | tuple | range) else [v] for name, v in (sizes or {}).items()}
     for name, values in given.items():
         given[name] = sorted(value for v in values for value in signature.named({name: v}).values())
@@ -136,6 +146,12 @@ def _integer_bound(program: Program, name: str, values: Values) -> int:
     return max(bound, 1)
 
 
+def check_array(tensor: Tensor, array: object) -> None:
+    if not isinstance(array, np.ndarray):
+        raise ArgumentError(f"Give inputs as NumPy arrays; {tensor.name} is of type {type(array).__name__}.")
+    check_dtype(tensor, array.dtype.name)
+
+
 def given_inputs(signature: Signature, inputs: object, values: Values) -> tuple[NDArray[Any] | None, ...]:
     """A user's arrays, by name or in order, as a list in the signature's order with None for the rest."""
     names = [tensor.name for tensor in signature.inputs]
@@ -149,8 +165,6 @@ def given_inputs(signature: Signature, inputs: object, values: Values) -> tuple[
     arrays = tuple((inputs or {}).get(name) for name in names)
     for tensor, array in zip(signature.inputs, arrays, strict=True):
         if array is not None:
-            if not isinstance(array, np.ndarray):
-                raise ArgumentError(f"Give inputs as NumPy arrays; {tensor.name} is of type {type(array).__name__}.")
-            check_dtype(tensor, array.dtype.name)
+            check_array(tensor, array)
             check_shape(tensor, array.shape, values)
     return arrays

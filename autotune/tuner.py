@@ -1,26 +1,24 @@
 """`tune` and `tune_all`: find the fastest schedules of one operator, or of a whole model's."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
 
 from tilesched.arch.target import Target
 from tilesched.autotune.apply import built, dispatching, distinct, from_records
 from tilesched.autotune.files import PathLike
-from tilesched.autotune.inputs import Sizes, size_points
+from tilesched.autotune.inputs import Sizes, check_sizes, size_points, sizes_for
 from tilesched.autotune.job import Budget, Job
 from tilesched.autotune.log import Record, ranked
 from tilesched.autotune.lookup import best_first, whole
-from tilesched.autotune.operators import load_object
 from tilesched.autotune.prediction import transfer_or_predict
 from tilesched.autotune.run import Run, budget_of, open_entries
 from tilesched.autotune.space import Rule
 from tilesched.autotune.stations import Devices, open_stations
 from tilesched.autotune.trials import Station
-from tilesched.autotune.workloads import Workload, read_workloads
-from tilesched.errors import ArgumentError, TileschedError
+from tilesched.autotune.wishes import wishes_of
+from tilesched.autotune.workloads import Workload
+from tilesched.errors import TileschedError
 from tilesched.frontend.operator import Operator
 from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.schedule import Schedule
@@ -125,16 +123,14 @@ def tune_all(
 
     A workload that fails has the reason in its row, and does not stop the others.
     """
-    budget, wishes = budget_of(trials, seconds, patience), _wishes(workloads, rule)
-    if not isinstance(sizes, Mapping | None):
-        raise ArgumentError(f"sizes must map names to values, as in {{'m': [16, 4096]}}; got {sizes!r}.")
+    budget, wishes = budget_of(trials, seconds, patience), wishes_of(workloads, rule)
+    check_sizes(sizes)
     with _opened(target, budget, log, seed, observe, runner, devices, scheduler) as run:
         planned: list[tuple[str, Job | str]] = []
         for name, weight, declare in wishes:
             try:
                 operator, own_rule = declare()
-                known = {variable.name for variable in operator.signature.variables}
-                points = size_points(operator.signature, {key: x for key, x in (sizes or {}).items() if key in known})
+                points = size_points(operator.signature, sizes_for(operator.signature, sizes))
                 for point in points:
                     at = "".join(f" {key}={value}" for key, value in point.items() if len(points) > 1)
                     planned.append((name + at, run.add(operator, point, own_rule, weight=weight)))
@@ -163,33 +159,6 @@ def _opened(
     )
     with opened as (chosen, stations):
         yield Run(chosen, stations, log, earlier, seed, observe)
-
-
-def _wishes(
-    workloads: object, rule: Rule | None
-) -> list[tuple[str, float, Callable[[], tuple[Operator, Rule | None]]]]:
-    """Each workload's name and weight, and a function that declares it."""
-    rules = cache(load_object)
-
-    def declare(item: object) -> tuple[Operator, Rule | None]:
-        if isinstance(item, Operator):
-            return item, rule
-        if not isinstance(item, Workload):
-            raise ArgumentError(f"Expected an Operator or a Workload, not {type(item).__name__}.")
-        try:
-            return item.declare(), rules(item.rule) if item.rule else rule
-        except TileschedError as error:
-            raise ArgumentError(f"{item.where}: {error}".removeprefix(": ")) from None
-
-    if isinstance(workloads, Mapping):
-        return [(str(name), 1, partial(declare, item)) for name, item in workloads.items()]
-    rows = read_workloads(workloads) if isinstance(workloads, str | os.PathLike) else workloads
-    if not isinstance(rows, Sequence) or not all(isinstance(row, Workload) for row in rows):
-        raise ArgumentError("workloads must be the path of a workload list, its rows, or a dict of operators by name.")
-    names = [row.name for row in rows]
-    return [
-        (f"{row.suite} " * (names.count(row.name) > 1) + row.name, row.count, partial(declare, row)) for row in rows
-    ]
 
 
 def _row(run: Run, name: str, job: Job) -> Row:

@@ -1,7 +1,6 @@
 """Check a bundle's kernels on the GPU against their declarations. It needs neither TVM nor NVRTC."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from tilesched.autotune.inputs import random_inputs, size_points
 from tilesched.autotune.reference import Mismatch, Reference, box_from, roundoff
 from tilesched.errors import ArgumentError, DeviceError, TileschedError
 from tilesched.frontend.operator import Operator
-from tilesched.ir.dtypes import MANTISSA_BITS, is_float, size_of
+from tilesched.ir.dtypes import MANTISSA_BITS, is_float
 from tilesched.ir.signature import Signature, Values
 from tilesched.runtime import driver
 from tilesched.runtime.binding import choose_variant, dense_view, locate
@@ -25,6 +24,7 @@ from tilesched.runtime.plan import Plan, Variant
 from tilesched.schedule.schedule import Schedule
 
 _EXTENTS = (328, 512)  # for a symbolic extent: a multiple of no tile, or else of every block of scales
+_SCRATCH_SHARE = 8
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,7 @@ def _verify_kernel(bundle: Bundle, name: str, device: driver.Device) -> Iterator
         except ArgumentError as error:
             yield Finding("skipped", name, f"{what}: {error}")
             continue
-        scratch = sum(math.prod(t.shape_at(values)) * size_of(t.dtype) for t in variant.workspaces)
-        if origin == STANDBY and scratch > device.memory_bytes / 8:
+        if origin == STANDBY and (scratch := excessive_scratch(variant, values, device)):
             yield Finding("skipped", name, f"{what}: its intermediates take {scratch:,} bytes.")
             continue
         checked = True
@@ -73,6 +72,12 @@ def _verify_kernel(bundle: Bundle, name: str, device: driver.Device) -> Iterator
         yield Finding("FAILED" if fault else "ok", name, f"{what}: {fault or f'matches float64 on {device.name}'}")
     if not checked:
         raise ArgumentError("None of its schedules could be run.")
+
+
+def excessive_scratch(variant: Variant, values: Values, device: driver.Device) -> int | None:
+    """The bytes of its workspaces, if that is more than a check should ask of the GPU."""
+    needed = sum(tensor.bytes_at(values) for tensor in variant.workspaces)
+    return needed if needed > device.memory_bytes / _SCRATCH_SHARE else None
 
 
 def _values_for(plan: Plan) -> Values:
@@ -137,6 +142,5 @@ def execute(plan: Plan, inputs: Sequence[NDArray[Any]], values: Values) -> list[
     for output in outputs:
         output.poison()
     Kernel(plan)(*arrays, out=outputs, **{variable.name: value for variable, value in values.items()})
-    with driver.using(driver.current_device().ordinal):
-        driver.call("cuCtxSynchronize")
+    driver.synchronize(driver.current_device().ordinal)
     return [output.numpy() for output in outputs]

@@ -1,7 +1,6 @@
 """The work in a workload: operations on the tensor cores, and bytes to and from memory."""
 
 import inspect
-import math
 from typing import Any
 
 import numpy as np
@@ -68,7 +67,7 @@ def operations_of(workload: Workload) -> float:
 
 def bytes_of(signature: Signature) -> int:
     """Each input read once, and each output written once."""
-    return sum(byte_count(math.prod(t.shape_at({})), t.dtype) for t in (*signature.inputs, *signature.outputs))
+    return sum(t.bytes_at({}) for t in (*signature.inputs, *signature.outputs))
 
 
 def traffic_of(workload: Workload) -> int:
@@ -80,4 +79,4 @@ def traffic_of(workload: Workload) -> int:
     keys = min(cache_room(p), p["window"] + p["tokens"] - 1) if p.get("window") else cache_room(p)
     width = dim if workload.operator == "mla_decode" else dim + value_dim
     cache = byte_count(p["batch"] * _key_heads(workload) * keys * width, queries.dtype)
-    return int(cache + sum(byte_count(math.prod(t.shape_at({})), t.dtype) for t in (queries, *signature.outputs)))
+    return int(cache + sum(t.bytes_at({}) for t in (queries, *signature.outputs)))

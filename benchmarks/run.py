@@ -130,8 +130,7 @@ def _is_tuned(row: dict[str, Any]) -> bool:
 def _has_crashed() -> bool:
     """After a fault in a kernel, every later call in this process fails."""
     try:
-        with driver.using(driver.current_device().ordinal):
-            driver.call("cuCtxSynchronize")
+        driver.synchronize(driver.current_device().ordinal)
     except ts.DeviceError:
         return True
     return False

@@ -29,11 +29,15 @@ LARGEST_ACCUMULATOR, CHAIN_REGISTERS = 128, 184
 _COPIED_BYTES = 16  # by one instruction, from aligned rows
 
 
+def rows_and_warps(s: Schedule, m: int) -> tuple[int, int]:
+    shapes = [(128, 4), (256, 8), (256, 4), (128, 8), (64, 4), (64, 2), (32, 2), (16, 1)]
+    return s.choose("rows and warps", [shape for shape in shapes if shape[0] // 2 < m] or shapes[-1:])
+
+
 def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     matmul = oriented(s, matmul, WARP_ROWS)
     m, n, accumulators = extent(s, matmul.m), extent(s, matmul.n), len(matmul.members) + bool(matmul.total)
-    shapes = [(128, 4), (256, 8), (256, 4), (128, 8), (64, 4), (64, 2), (32, 2), (16, 1)]
-    rows, warps = s.choose("rows and warps", [shape for shape in shapes if shape[0] // 2 < m] or shapes[-1:])
+    rows, warps = rows_and_warps(s, m)
     widest = LARGEST_ACCUMULATOR * 32 * warps // rows // (accumulators + bool(matmul.fused))
     widths = (128, 256, 192, 96, 64, 48, 32, 16, 8)
     columns = s.choose(

@@ -139,11 +139,10 @@ def _made_reachable(s: Schedule, name: str) -> Schedule | None:
     inner = in_runs(probe := s.copy(), name)
     if not (product := scaled_contraction(probe.program.operations[inner])) or product.scales:
         return None
-    summed = {axis.var for axis in (*product.k, *([product.sparsity.dense_k] if product.sparsity else ()))}
     ways: dict[str, list[tuple[int, ...] | None]] = {}
     for operand in (product.a, product.b):
         order = tuple(range(len(operand.indices)))
-        along_sum = tuple(sorted(order, key=lambda d: not summed.isdisjoint(operand.indices[d].variables)))
+        along_sum = tuple(sorted(order, key=lambda d: not product.summed.isdisjoint(operand.indices[d].variables)))
         ways[operand.buffer] = [None, *dict.fromkeys((order, along_sum))]
     for orders in sorted(combinations(*ways.values()), key=lambda orders: -orders.count(None))[1:]:
         trial = s.copy()

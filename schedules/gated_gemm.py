@@ -7,17 +7,15 @@ from tvm import te
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import canonical, is_float
+from tilesched.schedules.activations import activation_named
 from tilesched.schedules.declaring import Extent, extents, f32
-from tilesched.schedules.gemm import ACTIVATIONS
 
 
 def gated_gemm(m: Extent, n: Extent, k: Extent, dtype: object = "bfloat16", activation: str = "silu") -> Operator:
     """`C = activation(A @ gate.T) * (A @ up.T)`, which with "silu" is SwiGLU. The inputs are A, gate and up."""
-    dtype, act = canonical(dtype), ACTIVATIONS.get(str(activation).lower())
+    dtype, act = canonical(dtype), activation_named(activation)
     if not is_float(dtype):
         raise ArgumentError(f"gated_gemm multiplies floats, not {dtype}.")
-    if act is None:
-        raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}.")
     m, n, k = extents(m=m, n=n, k=k)
     A, gate, up = (te.placeholder((rows, k), dtype, name) for name, rows in (("A", m), ("gate", n), ("up", n)))
 

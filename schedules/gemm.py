@@ -1,7 +1,5 @@
 """The matrix product, as an ordinary TE declaration."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 from tvm import te
@@ -9,16 +7,11 @@ from tvm import te
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import BITS, canonical, is_float, is_packed
+from tilesched.schedules.activations import ACTIVATIONS
 from tilesched.schedules.declaring import Extent, extents, f32
 from tilesched.schedules.formats import format_of, scale_blocks
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "relu": lambda x: te.max(x, 0),
-    "gelu": lambda x: 0.5 * x * (1.0 + te.erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x: x * te.sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi)),
-    "silu": lambda x: x * te.sigmoid(x),
-}
 
 
 def gemm(

@@ -8,8 +8,8 @@ from tvm import te
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import INPUT_ONLY, canonical, is_float
+from tilesched.schedules.activations import activation_named
 from tilesched.schedules.declaring import Extent, extents, f32
-from tilesched.schedules.gemm import ACTIVATIONS
 
 
 def _float(operator: str, dtype: object) -> str:
@@ -48,9 +48,7 @@ def softmax(m: Extent, n: Extent, dtype: object = "bfloat16") -> Operator:
 
 def gated_activation(m: Extent, n: Extent, dtype: object = "bfloat16", activation: str = "silu") -> Operator:
     """`Y = activation(gate) * up`, element by element. The inputs are `gate[m, n]` and `up[m, n]`."""
-    dtype, act = _float("gated_activation", dtype), ACTIVATIONS.get(str(activation).lower())
-    if act is None:
-        raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}.")
+    dtype, act = _float("gated_activation", dtype), activation_named(activation)
     m, n = extents(m=m, n=n)
     gate, up = (te.placeholder((m, n), dtype, name) for name in ("gate", "up"))
     Y = te.compute((m, n), lambda i, j: (act(f32(gate[i, j])) * f32(up[i, j])).astype(dtype), "Y")

@@ -67,8 +67,7 @@ def _by_warpgroups(s: Schedule, matmul: Matmul) -> None:
 def _by_warps(s: Schedule, matmul: Matmul) -> None:
     """All warps copy and multiply, as with `mma.sync`."""
     m, n, room = extent(s, matmul.m), extent(s, matmul.n), s.target.shared_bytes
-    shapes = [(128, 4), (256, 8), (256, 4), (128, 8), (64, 4), (64, 2), (32, 2), (16, 1)]
-    rows, warps = s.choose("rows and warps", [shape for shape in shapes if shape[0] // 2 < m] or shapes[-1:])
+    rows, warps = ampere.rows_and_warps(s, m)
     widest = ampere.LARGEST_ACCUMULATOR * 32 * warps // rows
     columns = s.choose("columns", [c for c in (128, 96, 64, 48, 32, 16, 8) if c <= widest and (c // 2 < n or c == 8)])
     depth = s.choose("depth", [d for d in (32, 64, 16) if 2 * _step_bytes(rows, columns, d) <= room])

@@ -54,6 +54,21 @@ def execute_or_simulate(request):
     return BACKENDS[request.param]
 
 
+@pytest.fixture
+def fresh_torch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """A swapped model gives tensors on the CPU to its kernels."""
+    from tilesched.autotune.models import forwards
+
+    monkeypatch.setattr(forwards, "devices_of", lambda kernel: (forwards.torch.device("cpu"),))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not driver.has_gpu():
         pytest.skip("needs a GPU")

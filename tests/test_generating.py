@@ -10,15 +10,13 @@ import pytest
 import tilesched as ts
 from tests.recording import Recording
 from tests.test_package import ROOT, python
-from tests.test_torch import Attend, close, fresh, gated, llama, mlp, on_cpu, stand_ins, views  # noqa: F401
+from tests.torch_models import Attend, F, close, gated, llama, mlp, stand_ins, torch, views
+from tilesched.autotune.models import forwards
+from tilesched.autotune.models.layers import SDPA
+from tilesched.torch import find, swap
 
-torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("fresh_torch")
 
-from tilesched.autotune.models import forwards  # noqa: E402
-from tilesched.autotune.models.layers import SDPA  # noqa: E402
-from tilesched.torch import find, swap  # noqa: E402
-
-F = torch.nn.functional
 GROUPED = {"enable_gqa": True}
 DECODE = "attention_float16_h4_kv2_d8_decode"
 
@@ -34,8 +32,7 @@ class ByAttribute(torch.nn.Module):
 
 
 @pytest.fixture
-def recording(monkeypatch, request):
-    request.getfixturevalue("on_cpu")
+def recording(monkeypatch, on_cpu):
     (recording := Recording(monkeypatch)).take_torch(monkeypatch, torch)
     return recording
 

@@ -1,6 +1,5 @@
 """`simulate`: a kernel's generated code on the CPU, in a simulator that shares nothing with the compiler."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from tilesched.codegen import numsim, toolchain
 from tilesched.codegen.build import completed
 from tilesched.codegen.simulated import Simulated
 from tilesched.errors import ArgumentError, TargetError, TileschedWarning
-from tilesched.ir.dtypes import byte_count, is_packed, numpy_type
+from tilesched.ir.dtypes import is_packed, numpy_type
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.program import Program
 from tilesched.ir.signature import Signature, Tensor, Values
@@ -145,6 +144,6 @@ def _unmet(program: Program, launches: Sequence[Lowered], values: Values) -> str
 
 
 def _allocate(tensor: Tensor, values: Values) -> numsim.Bytes:
-    size = byte_count(math.prod(tensor.shape_at(values)), tensor.dtype)
+    size = tensor.bytes_at(values)
     block = np.full(size + _ALIGNMENT, _POISON, np.uint8)
     return block[-block.ctypes.data % _ALIGNMENT :][:size]

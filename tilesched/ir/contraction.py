@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tilesched.ir.dtypes import arithmetic_type, is_integer
-from tilesched.ir.expr import Call, Const, Expr, Load
+from tilesched.ir.expr import Call, Const, Expr, Load, Var
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads
 from tilesched.ir.sparsity import Sparsity, sparsity
@@ -24,6 +24,11 @@ class Contraction:
     block: int = 1
     sparsity: Sparsity | None = None
     """If any, `a` holds the values of a 2:4 sparse matrix, and `b` runs along an axis twice as long."""
+
+    @property
+    def summed(self) -> set[Var]:
+        """The variables along which either operand runs through the sum."""
+        return {axis.var for axis in self.k} | ({self.sparsity.dense_k.var} if self.sparsity else set())
 
 
 def unwidened(e: Expr) -> Expr:

@@ -258,6 +258,12 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: call("and", a, b), dict.fromkeys(conditions), wrap(TRUE))
 
 
+def inside(indices: Iterable[Expr], shape: Iterable[Value]) -> Expr:
+    """The condition that each index is from 0 to below its extent."""
+    pairs = zip(indices, shape, strict=True)
+    return all_of(test for index, extent in pairs for test in (less(-1, index), less(index, extent)))
+
+
 def at_most(a: Value, b: Value) -> bool:
     """Whether `a <= b` is certain."""
     return (wrap(b) - a).low >= 0

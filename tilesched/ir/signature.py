@@ -1,12 +1,13 @@
 """What an operator takes and returns, and how a call's arguments give values to its variables."""
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilesched.errors import ArgumentError
-from tilesched.ir.dtypes import is_float, is_packed
+from tilesched.ir.dtypes import byte_count, is_float, is_packed
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Expr, Var, linear
 from tilesched.ir.text import listing, show
@@ -25,6 +26,10 @@ class Tensor:
         if min(shape, default=0) < 0:
             raise ArgumentError(f"{self} would have the shape {shape} with these arguments.")
         return shape
+
+    def bytes_at(self, values: Mapping[Var, Any]) -> int:
+        """That it takes on the device, when contiguous."""
+        return byte_count(math.prod(self.shape_at(values)), self.dtype)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(show, self.shape))}]"

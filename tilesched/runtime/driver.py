@@ -90,6 +90,12 @@ def make_current(ordinal: int) -> None:
     call("cuCtxSetCurrent", primary_context(ordinal))
 
 
+def synchronize(ordinal: int) -> None:
+    """Wait for all work on a GPU. Raises if a kernel has crashed there."""
+    with using(ordinal):
+        call("cuCtxSynchronize")
+
+
 @contextmanager
 def using(ordinal: int) -> Iterator[None]:
     context = primary_context(ordinal)

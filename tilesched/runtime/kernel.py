@@ -1,6 +1,5 @@
 """`Kernel`: a plan that can be called."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tilesched.errors import ArgumentError, DeviceError, TileschedWarning
-from tilesched.ir.dtypes import size_of
 from tilesched.ir.signature import Values, check_dtype, check_shape
 from tilesched.ir.text import listing
 from tilesched.runtime import driver
@@ -219,7 +217,7 @@ class Kernel:
         pointers = []
         try:
             for tensor in variant.workspaces:
-                size = math.prod(tensor.shape_at(values)) * size_of(tensor.dtype)
+                size = tensor.bytes_at(values)
                 try:
                     pointers.append(int(driver.call("cuMemAllocAsync", max(size, 1), stream)))
                 except DeviceError as error:

@@ -15,7 +15,6 @@ from tilesched.ir.expr import (
     Load,
     Value,
     Var,
-    all_of,
     at_most,
     call,
     cast,
@@ -23,6 +22,7 @@ from tilesched.ir.expr import (
     const,
     counter,
     equal,
+    inside,
     less,
     linear,
     maximum,
@@ -35,6 +35,7 @@ from tilesched.ir.rewrite import loads, replaced, rewrite_loads, substitute
 from tilesched.ir.runs import Cut, Varies, cuts_of, lookups
 from tilesched.ir.text import show, unique
 from tilesched.schedule.handles import Loop, Refusal, Stage
+from tilesched.schedule.tables import NewReductions
 
 COUNT, START, STOP, LOOKUPS = range(4)
 """The columns of the table: the number of tiles, a tile's rows, and from there on what is looked up."""
@@ -115,11 +116,11 @@ def _tiling(program: Program, loop: For) -> tuple[dict[str, Axis], int, Expr]:
     return rows, height, extent
 
 
-def _check_reads(op: Operation, inside: dict[str, Operation], program: Program, rows: dict[str, Axis]) -> None:
+def _check_reads(op: Operation, in_loop: dict[str, Operation], program: Program, rows: dict[str, Axis]) -> None:
     """The tiles of the stages in the loop must still hold what is read of them when they start elsewhere."""
     row = rows[op.name].var if op.name in rows else None
-    for load in (x for x in op.reads if x.buffer in inside):
-        source, shape = inside[load.buffer], program.by_name[load.buffer].shape
+    for load in (x for x in op.reads if x.buffer in in_loop):
+        source, shape = in_loop[load.buffer], program.by_name[load.buffer].shape
         for index, axis, extent in zip(load.indices, source.spatial, shape, strict=True):
             whole = axis.start is ZERO and axis.size is extent
             if not (index is row if axis is rows.get(source.name) else whole or row not in index.variables):
@@ -152,24 +153,16 @@ def _without_unread(program: Program, names: list[str]) -> Program:
     return program
 
 
-class _Runs:
+class _Runs(NewReductions):
     """Makes the stages. Run 0 starts at row 0, and each of the others at a cut."""
 
     def __init__(self, program: Program, prefix: str, cuts: list[Cut], extent: Expr) -> None:
-        self.program, self.prefix, self.extent = program, prefix, extent
+        super().__init__(program)
+        self.prefix, self.extent = prefix, extent
         self.cuts = {cut: maximum(cut.axis.size, 0) if cut.axis else ONE for cut in cuts}
-        self.stages: dict[str, tuple[Buffer, Operation]] = {}
         count, taken = sum(self.cuts.values(), ONE), {x.var.name for op in program.operations.values() for x in op.axes}
         self.run = whole_axis(unique("run", taken), ZERO, count)
         self.other = whole_axis(unique("other", taken), ZERO, count, reduced=True)
-
-    def add(self, wish: str, dtype: str, axes: tuple[Axis, ...], value: Expr, combiner: str) -> Buffer:
-        for buffer, op in self.stages.values():
-            if (buffer.dtype, op.axes, op.value, op.combiner) == (dtype, axes, value, combiner):
-                return buffer
-        op = Operation(unique(wish, self.program.by_name.keys() | self.stages.keys()), axes, value, combiner)
-        self.stages[op.name] = Buffer(op.name, tuple(axis.size for axis in op.spatial), dtype), op
-        return self.stages[op.name][0]
 
     def guarded(self, e: Expr) -> Expr:
         """The declaration may read under a condition what is read here without it."""
@@ -177,9 +170,7 @@ class _Runs:
         def guard(load: Load) -> Expr | None:
             if load.buffer in self.stages:
                 return None
-            extents = zip(load.indices, self.program.by_name[load.buffer].shape, strict=True)
-            inside = all_of(test for index, extent in extents for test in (less(-1, index), less(index, extent)))
-            return select(inside, load, const(0, load.dtype))
+            return select(inside(load.indices, self.program.by_name[load.buffer].shape), load, const(0, load.dtype))
 
         return rewrite_loads(e, guard)
 

@@ -45,11 +45,15 @@ def _redirected(op: Operation, source: str, copy: str) -> Operation:
     return replace(op, value=rewrite_loads(op.value, redirect), repair=op.repair and rewrite_loads(op.repair, redirect))
 
 
+def _readers(program: Program, source: Buffer, chosen: list[Stage] | None) -> list[Operation]:
+    return [reader.operation(program) for reader in dict.fromkeys(chosen)] if chosen else program.readers(source.name)
+
+
 def cache_read(
     program: Program, target: Target, stage: Stage, memory: str, readers: list[Stage] | None, at: Loop | None
 ) -> tuple[Program, Stage]:
     source = stage.buffer(program)
-    ops = [reader.operation(program) for reader in dict.fromkeys(readers)] if readers else program.readers(source.name)
+    ops = _readers(program, source, readers)
     buffer = _staging_buffer(program, source, on_chip(target, memory), ops)
     if not ops:
         raise Refusal(f"nothing reads {source.name}. To stage a result, use cache_write.")
@@ -89,7 +93,7 @@ def repack(
     program: Program, stage: Stage, readers: list[Stage] | None, order: tuple[int, ...] | None
 ) -> tuple[Program, Stage]:
     source = stage.buffer(program)
-    ops = [reader.operation(program) for reader in dict.fromkeys(readers)] if readers else program.readers(source.name)
+    ops = _readers(program, source, readers)
     dimensions = tuple(range(len(source.shape)))
     if source.memory != "global" or not source.shape or is_packed(source.dtype):
         raise Refusal(f"only a whole tensor of whole bytes can be repacked, and {source} is none.")

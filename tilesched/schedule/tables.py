@@ -11,11 +11,11 @@ from tilesched.ir.expr import (
     Expr,
     Load,
     Var,
-    all_of,
     call,
     cast,
     const,
     equal,
+    inside,
     less,
     maximum,
     minimum,
@@ -29,10 +29,26 @@ from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal
 
 
-class Tables:
-    def __init__(self, program: Program, path: Path) -> None:
-        self.program, self.path = program, path
+class NewReductions:
+    """Stages that are yet to join `program`. Asking twice for the same gives one."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.stages: dict[str, tuple[Buffer, Operation]] = {}
+
+    def add(self, wish: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: str) -> Buffer:
+        for buffer, op in self.stages.values():
+            if (buffer.dtype, op.axes, op.value, op.combiner) == (dtype, tuple(axes), value, combiner):
+                return buffer
+        op = Operation(unique(wish, self.program.by_name.keys() | self.stages.keys()), tuple(axes), value, combiner)
+        self.stages[op.name] = Buffer(op.name, tuple(axis.size for axis in op.spatial), dtype), op
+        return self.stages[op.name][0]
+
+
+class Tables(NewReductions):
+    def __init__(self, program: Program, path: Path) -> None:
+        super().__init__(program)
+        self.path = path
 
     def added_to(self, program: Program) -> Program:
         """`program` with those of the tables that it reads."""
@@ -53,14 +69,6 @@ class Tables:
         axes = [whole_axis(f"tile{n}", ZERO, loop.stop) for n, loop in enumerate(loops)]
         return axes, {loop.var: axis.var for loop, axis in zip(loops, axes, strict=True)}
 
-    def _add(self, wish: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: str) -> str:
-        for buffer, op in self.stages.values():
-            if (op.axes, op.value, op.combiner) == (tuple(axes), value, combiner):
-                return buffer.name
-        op = Operation(unique(wish, self.program.by_name.keys() | self.stages.keys()), tuple(axes), value, combiner)
-        self.stages[op.name] = Buffer(op.name, tuple(axis.size for axis in op.spatial), dtype), op
-        return op.name
-
     def summary(self, op: Operation, inner: Path, load: Load) -> Interval | None:
         """The least and the greatest of what `op` reads through `load` in one tile."""
         along = [axis for axis in op.axes if axis.var in load.variables]
@@ -75,12 +83,11 @@ class Tables:
             within.append(replace(axis.changed(lambda e: substitute(e, values)), var=var, reduced=True))
         read = substitute(load, values | {old.var: new.var for old, new in zip(along, within, strict=True)})
         assert isinstance(read, Load)
-        extents = zip(read.indices, self.program.by_name[load.buffer].shape, strict=True)
-        inside = all_of(test for index, extent in extents for test in (less(-1, index), less(index, extent)))
+        exists = inside(read.indices, self.program.by_name[load.buffer].shape)
         # One minimum gives both: the greatest is minus the least of the negatives.
         side, element = whole_axis("side", ZERO, const(2)), cast(INDEX, read)
-        value = select(inside, select(equal(side.var, 0), element, -element), identity("min", "int64"))
-        name = self._add(f"{load.buffer}_bounds", "int64", [*tiles, side, *within], value, "min")
+        value = select(exists, select(equal(side.var, 0), element, -element), identity("min", "int64"))
+        name = self.add(f"{load.buffer}_bounds", "int64", [*tiles, side, *within], value, "min").name
         least, negated = (cast(INDEX, Load(name, (*values, const(n)), "int64")) for n in (0, 1))
         least, negated = (minimum(x, 2**61) for x in (least, negated))  # an empty tile's must not overflow a sum
         return least, -negated
@@ -90,20 +97,16 @@ class Tables:
         (*tiles, _), values = self._tiles(needed.variables | {loop.var})
         outer = [var for var in values if var is not loop.var]
         position, earlier = whole_axis("position", ZERO, loop.stop + 1), whole_axis("step", ZERO, loop.stop, True)
+
+        def count_where(suffix: str, axis: Axis, term: Expr) -> str:
+            return self.add(f"{loop.var.name}_{suffix}", "int32", [*tiles, axis, earlier], term, "add").name
+
         counted = call("and", less(earlier.var, position.var), substitute(needed, values | {loop.var: earlier.var}))
-        before = self._add(
-            f"{loop.var.name}_before", "int32", [*tiles, position, earlier], select(counted, ONE, ZERO), "add"
-        )
+        before = count_where("before", position, select(counted, ONE, ZERO))
         # The n-th step needed comes after all those with no more than n needed up to and including them.
         number = whole_axis("number", ZERO, loop.stop)
         through = cast(INDEX, Load(before, (*(axis.var for axis in tiles), earlier.var + 1), "int32"))
-        steps = self._add(
-            f"{loop.var.name}_steps",
-            "int32",
-            [*tiles, number, earlier],
-            select(less(number.var, through), ZERO, ONE),
-            "add",
-        )
+        steps = count_where("steps", number, select(less(number.var, through), ZERO, ONE))
         count, step = (
             cast(INDEX, Load(name, (*outer, at), "int32")) for name, at in ((before, loop.stop), (steps, loop.var))
         )

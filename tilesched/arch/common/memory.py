@@ -1,13 +1,11 @@
 """Ordinary loads and stores of one element, or of a run of neighbours."""
 
-from collections.abc import Sequence
-
 from tilesched.arch.common.numbers import part, reinterpret
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site, Storage
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, INDEX, byte_count, is_float, is_narrow, is_packed, size_of
-from tilesched.ir.expr import TRUE, Call, Expr, Load, Value, all_of, call, cast, const, divides, less, linear
+from tilesched.ir.expr import TRUE, Call, Expr, Load, call, cast, const, divides, inside, linear
 from tilesched.ir.thread import u32
 from tilesched.runtime.plan import address_of, stride_of
 
@@ -43,9 +41,7 @@ def _vector(words: int) -> str:
 
 
 def is_inside(site: Site, access: Load) -> Expr:
-    shape: Sequence[Value] = site.storage.shapes.get(access.buffer, site.storage.buffers[access.buffer].shape)
-    extents = zip(access.indices, shape, strict=True)
-    return all_of(inside for index, extent in extents for inside in (less(-1, index), less(index, extent)))
+    return inside(access.indices, site.storage.shapes.get(access.buffer, site.storage.buffers[access.buffer].shape))
 
 
 def check_inside(storage: Storage, access: Load) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 from tilesched.arch.common import functions, memory, numbers, pairs
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, INDEX, is_float, is_narrow
-from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, call, cast, const, less, linear, select
+from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, call, cast, const, inside, linear, select
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import loads, substitute, walk, with_children
 from tilesched.ir.task import Task
@@ -51,8 +51,8 @@ def looped_axes(task: Task, site: Site) -> tuple[Axis, ...]:
 
 def in_window(axes: tuple[Axis, ...], point: Point) -> Expr:
     """A layout may put threads beyond the edges of a window."""
-    at = [(point.coordinates[axis.var], axis.size) for axis in axes if axis.var in point.coordinates]
-    return all_of(inside for index, size in at for inside in (less(-1, index), less(index, size)))
+    placed = [axis for axis in axes if axis.var in point.coordinates]
+    return inside([point.coordinates[axis.var] for axis in placed], [axis.size for axis in placed])
 
 
 def _exact_quotients(root: Expr) -> set[Expr]:
