@@ -93,6 +93,7 @@ CASES = {
     "split pages": ([0, 1, 419], 4, 512, 64, {"kv_heads": 1, "tokens": 2, "page": 16, "chooser": wishing(parts=2)}),
     "chunks": ([1, 200], 1, 256, 64, {"page": 64, "tokens": 70, "counts": [1, 66]}),
     "latent": ([0, 1, 77], 16, 128, 576, {"latent": True, "page": 64, "chooser": WHOLE}),
+    "split latent": ([0, 1, 277], 16, 512, 576, {"latent": True, "page": 64, "chooser": wishing(parts=2)}),
 }
 
 
@@ -105,17 +106,27 @@ def test_other_targets(target, case):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize(
-    ("target", "case"),
-    [
-        pytest.param(target, case, marks=[pytest.mark.slow] * ((row + column) % 2))
-        for row, case in enumerate(CASES)
-        for column, target in enumerate(["sm_100a", "sm_103a"])
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("target", ["sm_100a", "sm_103a"])
 def test_in_the_simulator(target, case):
     *extents, options = CASES[case]
     check_decode(simulated, *extents, target=target, **options)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("target", "case"), [("sm_100a", "split pages"), ("sm_103a", "chunks"), ("sm_100a", "split latent")]
+)
+def test_in_the_simulator_with_the_shortest_step(target, case):
+    """Whose code it compiles fastest."""
+    *extents, options = CASES[case]
+    otherwise = options.get("chooser", wishing())
+
+    def chooser(name, offered):
+        return min(offered) if name.startswith("step") else otherwise(name, offered)
+
+    check_decode(simulated, *extents, target=target, **options | {"chooser": chooser})
 
 
 @pytest.mark.parametrize(
