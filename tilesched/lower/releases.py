@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.target import WARPGROUP
 from tilesched.ir.expr import ZERO, less
 from tilesched.ir.program import Body, For, Nest, Statement
 from tilesched.ir.sync import Handover, Wait
@@ -42,12 +43,14 @@ def postpone_releases(unit: Unit) -> Unit:
                 statements.insert(stop - 1, statements.pop(at))
             elif (
                 loop
+                and unit.roles[release.role].warps <= WARPGROUP
                 and loop.start is ZERO
                 and release.channel.stages > 1
                 and sum(node == release for node in body) == 1
                 and not must_precede(release, tasks_in(body)[0])
             ):
                 # Nothing else in this iteration waits, so hand the stage back after the next one's reads are issued.
+                # Several warpgroups fill one another's gaps, and gain more from having the stage refilled sooner.
                 del statements[at]
                 statements.append(release.lagging(2, less(loop.start, loop.var)))
                 tail.append(release.lagging(1, less(loop.start, loop.stop)))
