@@ -5,73 +5,27 @@ import json
 import os
 import statistics
 import sys
-import warnings
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from functools import partial
+from collections.abc import Sequence
 from importlib import metadata
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import tilesched as ts
 from benchmarks.counts import is_memory_bound, operations_of, traffic_of
-from benchmarks.data import CACHED, fixed_inputs
-from tilesched.autotune.log import now, open_log, versions
+from benchmarks.data import fixed_inputs
+from benchmarks.kernels import checked_kernels, tune
+from tilesched.autotune.log import now, versions
 from tilesched.autotune.trials import Runner
 from tilesched.autotune.workloads import Workload, read_workloads
 from tilesched.runtime import driver
-from tilesched.schedule.targets import resolve_target
 
 HERE = Path(__file__).parent
-_MOST_BUILDERS = 8
-
-Kernels = Generator[Callable[[], ts.Kernel], None, None]
-"""For each workload, a function that gives its kernel or raises."""
 
 
-def _steering(workload: Workload) -> dict[str, Any]:
-    """The inputs that decide which work is done, so that tuning and checking must have them too."""
-    if workload.operator in CACHED:
-        return {}  # the tuner's own lengths are full for timing too, and uneven for checking
-    return {name: array for name, array in fixed_inputs(workload).items() if array.dtype.kind != "f"}
-
-
-def _untuned(workload: Workload, target: str, log: Path) -> ts.Kernel:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*The cost model chooses instead")
-        return ts.compile(workload.declare(), target, log if log.exists() else None)
-
-
-def untuned_kernels(workloads: Sequence[Workload], log: Path) -> Kernels:
-    """Other processes build them while the GPU times those before."""
-    target = resolve_target(None).name
-    pool = ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_BUILDERS), get_context("spawn"))
-    try:
-        yield from [pool.submit(_untuned, workload, target, log).result for workload in workloads]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def tuned_kernels(workloads: Sequence[Workload], log: Path, trials: int, more: bool) -> Kernels:
-    def tuned(workload: Workload) -> ts.Kernel:
-        operator = workload.declare()
-        logged = [r for r in open_log(log) if r.operator.key == operator.key and r.device == runner.device.name]
-        if more or not any(record.final for record in logged):
-            ts.tune(operator, trials=trials, log=log, runner=runner, inputs=_steering(workload) or None)
-        return ts.compile(operator, log=log)
-
-    with Runner() as runner:
-        yield from (partial(tuned, workload) for workload in workloads)
-
-
-def measure(workload: Workload, kernel: ts.Kernel, triton: bool = False) -> dict[str, Any]:
+def measure(workload: Workload, kernel: ts.Kernel, evidence: str, triton: bool = False) -> dict[str, Any]:
     from benchmarks.peers import formula_of, peers_of  # with PyTorch, which the building processes do without
     from benchmarks.race import race
 
-    signature, steering = kernel.plan.signature, _steering(workload)
-    verdict = ts.check(kernel, *(steering.get(tensor.name) for tensor in signature.inputs))
     times = race(kernel, peers := peers_of(workload, triton), fixed_inputs(workload), formula_of(workload))
     peer = min((name for name in times.peers if not peers[name].second), key=times.peers.__getitem__)
     return {
@@ -91,7 +45,7 @@ def measure(workload: Workload, kernel: ts.Kernel, triton: bool = False) -> dict
         "memory_bound": is_memory_bound(workload),
         "origin": kernel.origin,
         "choices": kernel.schedule.trace.choices,
-        "evidence": verdict.evidence,
+        "evidence": evidence,
         "device": driver.current_device().name,
         "versions": versions() | _peer_versions(),
         "time": now(),
@@ -136,6 +90,23 @@ def _has_crashed() -> bool:
     return False
 
 
+def _report(workload: Workload, error: Exception) -> None:
+    print(f"{workload.name} failed: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+def _tuned(workloads: Sequence[Workload], options: argparse.Namespace) -> list[Workload]:
+    """Those that the log then has."""
+    done = []
+    with Runner() as runner:
+        for workload in workloads:
+            try:
+                tune(workload, runner, options.log, options.trials, options.tune_more)
+                done.append(workload)
+            except ts.TileschedError as error:
+                _report(workload, error)
+    return done
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=Path, default=HERE / "workloads.csv")
@@ -147,7 +118,8 @@ def main() -> int:
     parser.add_argument("--tune-more", action="store_true", help="tune up to --trials even where the log has a winner")
     parser.add_argument("--triton", action="store_true", help="race Triton too on products; it tunes for each row")
     options = parser.parse_args()
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool takes longer to start than a kernel to build
+    if not options.triton:  # its pool takes longer to start than a few kernels to build
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
     workloads = [
         w for w in read_workloads(options.workloads) if not options.suite or {w.suite, w.name} & {*options.suite}
@@ -156,7 +128,7 @@ def main() -> int:
         raise ts.ArgumentError(f"{options.workloads} has no workload or suite called {', '.join(options.suite or ())}.")
     lines = options.results.read_text("utf-8-sig").split("\n") if options.results.exists() else []
     rows = {(row["device"], row["suite"], row["name"]): row for row in map(json.loads, filter(str.strip, lines))}
-    device, failures = driver.current_device().name, 0
+    device = driver.current_device().name
 
     def key(workload: Workload) -> tuple[str, str, str]:
         return device, workload.suite, workload.name
@@ -166,29 +138,24 @@ def main() -> int:
         return row is not None and row["parameters"] == workload.parameters and (_is_tuned(row) or not options.trials)
 
     left = [workload for workload in workloads if options.again or not is_done(workload)]
-    kernels = (
-        tuned_kernels(left, options.log, options.trials, options.tune_more)
-        if options.trials
-        else untuned_kernels(left, options.log)
-    )
-    with closing(kernels):
-        for workload, kernel in zip(left, kernels, strict=False):
-            try:
-                row = rows[key(workload)] = measure(workload, kernel(), options.triton)
-            except Exception as error:  # one workload must not end the run
-                failures += 1
-                print(f"{workload.name} failed: {type(error).__name__}: {error}", file=sys.stderr)
-                if _has_crashed():
-                    print("The GPU's context is lost. Run the remaining workloads with --suite.", file=sys.stderr)
-                    break
-                continue
-            print(f"{workload.name}: {row['ratio']:.3f} {row['peer']} {list(row['choices'].values())}", file=sys.stderr)
-            for peer, why in row["skipped"].items():
-                print(f"  skipped {peer}: {why}", file=sys.stderr)
-            (draft := options.results.with_suffix(".draft")).write_text(
-                "".join(json.dumps(r) + "\n" for r in rows.values())
-            )
-            draft.replace(options.results)
+    ready = _tuned(left, options) if left and options.trials else left
+    failures = len(left) - len(ready)
+    for workload, checked in zip(ready, checked_kernels(ready, options.log), strict=True):
+        try:
+            row = rows[key(workload)] = measure(workload, *checked(), options.triton)
+        except Exception as error:  # one workload must not end the run
+            failures += 1
+            _report(workload, error)
+            if _has_crashed():
+                print("The GPU's context is lost. Run the remaining workloads with --suite.", file=sys.stderr)
+                break
+            continue
+        print(f"{workload.name}: {row['ratio']:.3f} {row['peer']} {list(row['choices'].values())}", file=sys.stderr)
+        for peer, why in row["skipped"].items():
+            print(f"  skipped {peer}: {why}", file=sys.stderr)
+        draft = options.results.with_suffix(".draft")
+        draft.write_text("".join(json.dumps(r) + "\n" for r in rows.values()))
+        draft.replace(options.results)
     print(table([rows[key(workload)] for workload in workloads if key(workload) in rows]))
     return min(failures, 1)
 

@@ -1,7 +1,9 @@
 """The benchmark: its log still gives schedules that build, and its peers do the same jobs as our declarations."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ import tilesched as ts
 from benchmarks.chart import chart
 from benchmarks.counts import bytes_of, is_memory_bound, operations_of, traffic_of
 from benchmarks.data import fixed_inputs
-from tests.support import build_quietly, by_rule
+from tests.support import TARGET, build_quietly, by_rule
 from tilesched.autotune.log import ranked, read_log
 from tilesched.autotune.workloads import Workload, read_workloads
 from tilesched.ir.dtypes import numpy_type
@@ -178,3 +180,15 @@ def test_a_race_skips_the_peers_that_cannot_run_and_falls_back_on_the_baseline()
     assert list(times.peers) == ["baseline"] and 0.1 < times.peers["baseline"] / times.ours < 10
     assert list(times.skipped) == ["refuses", "waits", "wrong"]
     assert "captured" in times.skipped["waits"] and "differs" in times.skipped["wrong"]
+
+
+def test_a_workload_that_fails_leaves_the_others_their_kernels(tmp_path, monkeypatch):
+    from benchmarks import kernels
+
+    monkeypatch.setattr(kernels, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(ts, "compile", partial(ts.compile, target=TARGET))
+    workloads = [Workload("", "", "gemm", {"m": 64, "n": 64, "k": 64, "layout": layout}) for layout in ("xx", "nt")]
+    bad, good = kernels.checked_kernels(workloads, tmp_path / "log")
+    with pytest.raises(ts.TileschedError, match="layout"):
+        bad()
+    assert good()[0].origin == "predicted"
