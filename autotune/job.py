@@ -42,7 +42,7 @@ class Job:
         self.made: list[float] = []
         """The time of each trial in order; infinite for a failure."""
         self.running, self.returned = 0, list[Candidate]()
-        """The trials that stations are at, and those that a lost one has left."""
+        """The trials that stations are at, and those that come next, such as a lost station's."""
         self.champion: list[Candidate] = []
         self.is_exhausted = self.is_closed = self.has_news = False
         self.failure: Exception | None = None
@@ -74,6 +74,10 @@ class Job:
             if candidate and record.status == "ok":
                 self.champion = self.champion or [candidate]
                 self.times[candidate], self.records[candidate] = record.seconds or 0, record
+        for best in self.champion:  # if the rule has changed since, what it now makes of those choices comes first
+            if (heir := search.admit(space.realise(dict(best.choices)))) and heir.choices not in search.taken:
+                search.taken.add(heir.choices)
+                self.returned.append(heir)
         self.has_news = bool(self.known) and not self.known[-1].final
 
     def fastest(self, count: int) -> list[Candidate]:

@@ -46,6 +46,18 @@ def test_the_same_call_resumes_and_the_log_replays_without_the_rule(tmp_path):
     assert ts.compile(doubling(), "sm_90a", log).ptx == result.kernel.ptx
 
 
+def test_a_rule_that_has_gained_a_choice_starts_from_the_logged_winner(tmp_path):
+    def later_rule(s):
+        rule(s)
+        s.choose("new", [1])
+
+    old = ts.tune(doubling(), "sm_90a", 20, log := tmp_path / "log", rule, runner=StandIn()).best
+    runner = StandIn()
+    for _ in range(2):
+        ts.tune(doubling(), "sm_90a", 3, log, later_rule, runner=runner)
+        assert len(runner.seen) == 3 and runner.seen[0] == (*old.choices.values(), 1)
+
+
 def test_failures_are_logged_and_never_win(tmp_path):
     def sevens(s):
         s.bind(s.split(s.axes("Y")[0], s.choose("rows", [7]))[0])
