@@ -180,6 +180,9 @@ class _Counter:
             work = points * (sum(map(_cost, walk(op.value))) + bool(op.combiner))
             p.scalar_operations += work
             p.looped_operations += work * any(loop.var in self.pipelined for loop in path)
+        if op.repair and not op.seldom:
+            work = math.prod(sizes[axis.var] for axis in op.spatial) * repeats
+            p.scalar_operations, p.looped_operations = p.scalar_operations + work, p.looped_operations + work
         if result.memory == "global":
             p.stored_bytes, p.stores = p.stored_bytes + written * repeats, p.stores + repeats
             whole = math.prod(map(self.number, result.shape)) * BITS[result.dtype] / 8

@@ -22,6 +22,7 @@ from tilesched.schedules.fusion import (
     key_bytes,
     most_stages,
     passed_on,
+    relax,
     row_bytes,
     spread,
     stage_operands,
@@ -32,8 +33,6 @@ from tilesched.schedules.split_chain import split_steps
 
 # By the number of replicas: the registers of each, of the role that rescales, and of the loader and the issuer.
 REGISTERS = {1: [(232, 168, 96)], 2: [(192, 80, 48), (176, 104, 56)]}
-GROWTH = 256
-"""How far terms may grow before their sums are repaired."""
 
 
 def schedule_chain(s: Schedule, chain: Chain) -> None:
@@ -64,10 +63,7 @@ def schedule_chain(s: Schedule, chain: Chain) -> None:
     else:
         chain, tiles = split_steps(s, chain, tiles, loop, rows)
     second = chain.second
-    repair = second.product.operation(s.program).repair
-    maximum = next((name for name in chain.between if s.program.operations[name].combiner == "max"), None)
-    if repair:
-        s.relax_maximum(maximum, GROWTH)
+    relax(s, chain)
 
     held, streams = stage_operands(s, chain, tiles[-1], loop, "tma")
     if pair and n < 128:

@@ -19,6 +19,8 @@ from tilesched.schedules.structure import extent
 
 _PANEL = 64  # columns in the widest swizzle
 ROW_VALUES = 6 * 4  # bytes for each row, in which one role tells another of repairs and totals
+GROWTH = 256
+"""How far terms may grow before their sums are repaired."""
 WIDEST = 256
 WIDEST_ONLINE = 1024
 """A chain with row reductions would otherwise send all its scores through memory, so it is fused when wider too."""
@@ -121,6 +123,12 @@ def _row_axes(s: Schedule, chain: Chain) -> list[Axis]:
     access = next(load for load in tail.reads if load.buffer == second.product.name)
     axes = sorted(s.axes(second.tail), key=lambda axis: access.indices.index(tail.axes[axis.position].var))
     return [axis for axis in axes if axis != second.n]
+
+
+def relax(s: Schedule, chain: Chain) -> None:
+    """Most steps then leave the second product's result as it is."""
+    if chain.second.product.operation(s.program).repair:
+        s.relax_maximum(next(x for x in chain.between if s.program.operations[x].combiner == "max"), GROWTH)
 
 
 def stage_operands(s: Schedule, chain: Chain, tile: Loop, loop: Loop, copier: str) -> tuple[Stage, list[Stage]]:

@@ -19,6 +19,7 @@ from tilesched.schedules.fusion import (
     most_stages,
     padded,
     passed_on,
+    relax,
     row_bytes,
     spread,
     stage_operands,
@@ -93,7 +94,10 @@ def _tile(s: Schedule, chain: Chain, rows: int, step: int, columns: int = 0) -> 
     tiles, loop = fuse_chain(s, chain, rows, step, blocks, columns)
     if blocks > 1:
         s.cluster(tiles[-1 - (0 < columns < n)])
-    return *split_steps(s, chain, tiles, loop, rows), loop
+    chain, tiles = split_steps(s, chain, tiles, loop, rows)
+    if chain.second.product.operation(s.program).repair and s.choose("relaxed", [True, False]):
+        relax(s, chain)
+    return chain, tiles, loop
 
 
 def _schedule_wide(s: Schedule, chain: Chain) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilesched.arch.sm90.wgmma import M
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.operands import oriented, stage_inputs
+from tilesched.schedules.operands import oriented, stage_inputs, stage_vectors
 from tilesched.schedules.results import BARRIER_ROOM, stage_result
 from tilesched.schedules.structure import Matmul, bits, extent, tails_of, tile_counts
 from tilesched.schedules.tiling import along_scales, depths, fitting_clusters, main_loop, tile_grid
@@ -65,6 +65,7 @@ def schedule_matmul(s: Schedule, matmul: Matmul) -> None:
     s.swizzle(loads, s.choose("swizzle", [width for width in (128, 64, 32) if width <= row_bytes]))
     s.tensorize(loads, "tma")
     streamed, held = stage_inputs(s, matmul, tile, "tma")
+    held += stage_vectors(s, matmul, tile, "tma")
     s.tensorize(matmul.products, "wgmma", matmul.swapped)
 
     ring, room = [*loads, *streamed], s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes(held)

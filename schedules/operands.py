@@ -9,10 +9,11 @@ from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.plain import is_view
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.exposure import computed_operands
-from tilesched.schedules.structure import Matmul, bits, extent
+from tilesched.schedules.structure import Matmul, bits, extent, tails_of
 
 WIDEST_TILE = 256
 MOST_HELD_BYTES, MOST_STREAMED_BYTES = 16 * 1024, 64 * 1024
+MOST_VECTOR_BYTES = 1024
 _SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
 
@@ -64,6 +65,23 @@ def stage_inputs(s: Schedule, matmul: Matmul, tile: Loop, copier: str) -> tuple[
     if held:
         s.pipeline(held, 2)  # so that the loader can go on to the next tile
     return streamed, held
+
+
+def stage_vectors(s: Schedule, matmul: Matmul, tile: Loop, copier: str) -> list[Stage]:
+    """Copy into shared memory the little that a tail reads for its rows or columns, such as a bias.
+
+    Otherwise it would wait for global memory at each piece of the result, while the tensor cores stand still.
+    """
+    sources = [(x, tail) for tail in tails_of(s, matmul) for x in tail.operation(s.program).sources]
+    sources = [(x, tail) for x, tail in sources if s.program.by_name[x].memory == "global"]
+
+    def staged(s: Schedule) -> list[Stage]:
+        return [copy for x, tail in sources if (copy := _copied(s, x, tail, tile, copier, MOST_VECTOR_BYTES, False))]
+
+    if not staged(s.copy()) or not s.choose("vectors in shared memory", [True, False]):
+        return []
+    s.pipeline(copies := staged(s), 2)
+    return copies
 
 
 def _room(s: Schedule, tile: Loop) -> int:

@@ -71,9 +71,9 @@ def _operation(op: Operation) -> str:
     windows = ", ".join(_window(axis, isinstance(op, Task)) for axis in op.axes)
     late = op.delayed_after and f"delayed after {op.delayed_after}"
     when = isinstance(op, Task) and op.when is not TRUE and f"if {show(op.when)}"
-    notes = [
-        note for note in (op.instruction, "swapped" * op.swapped, op.role, late, "in turns" * op.in_turns, when) if note
-    ]
+    lanes = isinstance(op, Task) and op.lanes and f"lanes {op.lanes}"
+    marks = (op.instruction, "swapped" * op.swapped, op.role, late, "in turns" * op.in_turns, when, lanes)
+    notes = [note for note in marks if note]
     return f"{kind_of(op)} {target} = {value}" + f" for {windows}" * bool(windows) + _comment(notes)
 
 

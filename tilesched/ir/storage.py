@@ -45,7 +45,7 @@ def place(program: Program) -> Body:
             for op, inner in operations([node]):
                 if op.repair and any(x.buffer == other.name for x in loads(op.repair) for other, _ in operations(body)):
                     running = Load(op.name, tuple(axis.var for axis in op.spatial), program.by_name[op.name].dtype)
-                    result.append(_over_result(op, inner, running * op.repair))
+                    result.append(_over_result(op, inner, running * op.repair, op.seldom))
                     (node,) = transform((node,), lambda n, op=op: [replace(op, repair=None)] if n is op else None)  # type: ignore[misc]
             result.append(node)
         return result
@@ -82,10 +82,10 @@ def _fill(program: Program, op: Operation, loop: For) -> Statement:
     return _over_result(op, inner, cast(buffer.dtype, identity(op.combiner, buffer.dtype)))
 
 
-def _over_result(op: Operation, inner: Path, value: Expr) -> Statement:
+def _over_result(op: Operation, inner: Path, value: Expr, seldom: bool = False) -> Statement:
     """Set all that `op` writes in the loops `inner` to `value`."""
     loops, axes = written_exactly(op, inner)
-    fill: Statement = Operation(op.name, axes, value, role=op.role)
+    fill: Statement = Operation(op.name, axes, value, role=op.role, seldom=seldom)
     for outer in reversed(loops):
         fill = For((fill,), outer.var, outer.stop)
     return fill

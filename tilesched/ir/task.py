@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, all_of, as_int, const, counter, linear
 from tilesched.ir.layout import Placement, RegisterLayout
@@ -37,6 +37,8 @@ class Task(Operation):
     """Otherwise it does nothing, but still counts in its queue."""
     extremum: tuple[Expr, str] | None = None
     """Where the condition holds, this reduction is that of the buffer named, which its load has already found."""
+    lanes: Literal["apart", "join"] | None = None
+    """Each lane of a reduction keeps its own part of the result, or the task does nothing but combine those."""
 
     def changed(self, change: Change) -> Self:
         target = Load(self.name, tuple(map(change, self.target.indices)), self.target.dtype)

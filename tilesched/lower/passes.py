@@ -11,6 +11,7 @@ from tilesched.lower.caching import mark_single_reads
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.delays import expand_delays
+from tilesched.lower.exchanges import postpone_exchanges
 from tilesched.lower.expand import Lowered, expand
 from tilesched.lower.extrema import reuse_extrema
 from tilesched.lower.fences import insert_fences
@@ -23,6 +24,7 @@ from tilesched.lower.pairs import pair_blocks
 from tilesched.lower.prefetch import prefetch
 from tilesched.lower.prune import prune_tiles
 from tilesched.lower.releases import postpone_releases
+from tilesched.lower.repairs import skip_repairs
 from tilesched.lower.replicas import replicate_roles
 from tilesched.lower.roles import split_roles
 from tilesched.lower.scales import pad_scales
@@ -45,10 +47,12 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     prune_tiles,
     mark_single_reads,
     map_to_grid,
+    skip_repairs,
     stage_tmem,
     infer_layouts,
     select_instructions,
     reuse_extrema,
+    postpone_exchanges,
     derive_channels,
     alternate_roles,
     allocate,

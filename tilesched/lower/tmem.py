@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
-from tilesched.ir.expr import ONE, ZERO, Call, Expr, Load, call, const
-from tilesched.ir.program import Alloc, Axis, Buffer, Statement, transform
+from tilesched.ir.expr import Load
+from tilesched.ir.program import Statement, transform
 from tilesched.ir.rewrite import replaced
-from tilesched.ir.task import IfAny, Task
-from tilesched.ir.text import unique
+from tilesched.ir.task import Task
 from tilesched.lower.selection import select_instructions
+from tilesched.lower.temporaries import held, new_tile
 from tilesched.lower.unit import Unit
 
 _PIECE = 32
@@ -43,19 +43,7 @@ class _Staging:
             raise ScheduleError(f"build: {task.name} uses TMEM, so its tile needs a constant size. Split its axes.")
         across = next((i.variables for i in reversed(self.in_tmem(task)[0].indices) if i.variables), frozenset())
         columns = next((n for n, axis in enumerate(task.axes) if axis.var in across), len(task.axes) - 1)
-        match task.value:
-            case Call("mul", (task.target, factor)) if (
-                task.axes[columns].var not in factor.variables and factor.variables
-            ):
-                return self.scaling(task, factor, columns)
         return self.in_pieces(task, columns)
-
-    def scaling(self, task: Task, factor: Expr, columns: int) -> list[Statement]:
-        """Rows that are scaled where they lie need no trip through the registers if their factors are all 1."""
-        factors, held = self.held(task, f"{task.name}_factor", factor)
-        flags, changes = self.held(task, f"{task.name}_changes", call("ne", held, const(1, held.dtype)))
-        body = self.in_pieces(replace(task, value=task.target * held), columns)
-        return [*factors, *flags, IfAny(tuple(body), changes.buffer)]
 
     def in_pieces(self, task: Task, columns: int) -> list[Statement]:
         size, memory = task.sizes[columns], self.storage.memory(task.name)
@@ -67,25 +55,12 @@ class _Staging:
     def staged(self, task: Task) -> list[Statement]:
         before: list[Statement] = []
         for access in (x for x in task.reads if self.storage.memory(x.buffer) == "tmem"):
-            load, held = self.held(task, f"{access.buffer}_rows", access)
-            before, task = before + load, replace(task, value=replaced(task.value, {access: held}))
+            load, rows = held(self.storage, task, f"{access.buffer}_rows", access)
+            before, task = before + load, replace(task, value=replaced(task.value, {access: rows}))
         if self.storage.memory(task.name) != "tmem":
             return [*before, task]
-        alloc, result = self.new(f"{task.name}_rows", task.axes, task.target.dtype, task)
+        alloc, result = new_tile(self.storage, task, f"{task.name}_rows", task.axes, task.target.dtype)
         store = Task(
             task.name, tuple(replace(a, limits=()) for a in task.axes), result, role=task.role, target=task.target
         )
         return [*before, alloc, replace(task, name=result.buffer, target=result), store]
-
-    def held(self, task: Task, name: str, value: Expr) -> tuple[list[Statement], Load]:
-        """The statements that put `value` into registers, over those axes of `task` that it depends on."""
-        used = (axis for axis in task.axes if axis.size is not ONE and axis.var in value.variables)
-        axes = tuple(replace(axis, limits=(), reduced=False) for axis in used)
-        alloc, target = self.new(name, axes, value.dtype, task)
-        return [alloc, Task(target.buffer, axes, value, role=task.role, target=target)], target
-
-    def new(self, name: str, axes: tuple[Axis, ...], dtype: str, task: Task) -> tuple[Alloc, Load]:
-        name, shape = unique(name, self.storage.buffers), tuple(axis.size for axis in axes)
-        self.storage.buffers[name] = Buffer(name, shape, dtype, "register")
-        self.storage.shapes[name] = tuple(extent.high for extent in shape)
-        return Alloc(name, (ZERO,) * len(axes), shape), Load(name, tuple(map(task.index, axes)), dtype)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 from tilesched.arch.catalogue import QUEUES, instruction_of
 from tilesched.ir.program import Body, For, Nest, Statement
 from tilesched.ir.sync import Advance, Complete, Drain, Fence, Handover, Settle, Sync
-from tilesched.ir.task import Task
+from tilesched.ir.task import IfAny, Task
 from tilesched.lower.unit import Unit, tasks_in
 
 _MOST_PENDING = 7  # counts stop growing here, so that the analysis of a loop ends
@@ -47,6 +48,8 @@ class _Analysis:
         pending = dict(pending)
         result: list[Statement] = []
         for n, node in enumerate(body):
+            if isinstance(node, IfAny):  # a wait is for whole warpgroups, of which some warps may skip this
+                result += [x for task in tasks_in([node]) for x in self.drain(pending, partial(self.conflicts, task))]
             if isinstance(node, Nest):
                 inner, after = self.nest(node, pending)
                 runs = isinstance(node, For) and (node.stop - node.start).low > 0
@@ -98,20 +101,19 @@ class _Analysis:
                     pending[older] = min(later, pending.get(older, later))
         return [node]
 
-    def task(self, task: Task, pending: _Pending) -> list[Statement]:
+    def conflicts(self, task: Task, use: _Use) -> bool:
         queue = instruction_of(task).queue
+        if self.storage.memory(use.buffer) == "tmem":
+            others = task.sources if use.writes else [task.name]
+            return self.storage.place_of(use.buffer) in map(self.storage.place_of, others)
+        if use.buffer not in self.registers or (
+            queue and use.queue == queue.name and use.writes and use.buffer == task.name
+        ):
+            return False
+        return use.buffer == task.name or (use.writes and use.buffer in task.sources)
 
-        def conflicts(use: _Use) -> bool:
-            if self.storage.memory(use.buffer) == "tmem":
-                others = task.sources if use.writes else [task.name]
-                return self.storage.place_of(use.buffer) in map(self.storage.place_of, others)
-            if use.buffer not in self.registers or (
-                queue and use.queue == queue.name and use.writes and use.buffer == task.name
-            ):
-                return False
-            return use.buffer == task.name or (use.writes and use.buffer in task.sources)
-
-        result = self.drain(pending, conflicts)
+    def task(self, task: Task, pending: _Pending) -> list[Statement]:
+        queue, result = instruction_of(task).queue, self.drain(pending, partial(self.conflicts, task))
         if queue:
             if queue.fence:
                 result.append(

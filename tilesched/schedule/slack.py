@@ -41,6 +41,7 @@ def relax_maximum(program: Program, stage: Stage, factor: float) -> tuple[Progra
         program = program.with_buffer(Buffer(name, like.shape, like.dtype, "register"))
     for op in [op for op in program.operations.values() if op.repair and repair.name in op.sources]:
         program = _made_up(program, op, lag)
+        program = program.replaced(total := program.operations[op.name], replace(total, seldom=True))
     program = program.replaced(before, replace(before, value=reference))
     program = program.replaced(finite, follower, replace(finite, value=finite_value(follower, program)))
     loop = program.loops[loop.var.name]

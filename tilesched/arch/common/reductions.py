@@ -66,6 +66,11 @@ def _has_one_term(task: Task) -> bool:
 def reduce_registers(task: Task, site: Site) -> None:
     assert task.layout and task.combiner
     code, dtype, looped = site.code, task.target.dtype, looped_axes(task, site)
+    distances = task.layout.butterfly(range(len(task.spatial), len(task.axes))) or []
+    if task.lanes == "join":
+        for number in range(site.arrays[task.name].count):
+            combine_lanes(task, site, site.register(task.name, number), distances)
+        return
     if task.fresh is FALSE and site.storage.memory(task.name) == "register" and _has_one_term(task):
         with code.when(Scalars(site).value(task.validity(task.reduced))):
             value = cast(dtype, combine(task, task.target, task.value))
@@ -104,11 +109,10 @@ def reduce_registers(task: Task, site: Site) -> None:
         for total, point in terms:
             with code.when(Scalars(site, task).is_valid(task.spatial, point)):
                 accumulate([(total, point)], point)
-    distances = task.layout.butterfly(range(len(task.spatial), len(task.axes))) or []
     holder = task.layout.first_holder(range(len(task.spatial)))
     for target, (point, *_) in groups.items():
         total = totals[target]
-        combine_lanes(task, site, total, distances)
+        combine_lanes(task, site, total, [] if task.lanes else distances)
         if task.target in point.registers:
             register = site.register(task.name, point.registers[task.target])
             with code.when(is_own_register(task, site, point)):

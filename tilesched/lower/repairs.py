@@ -1,0 +1,32 @@
+"""Let a warp skip scaling its rows where all their factors are 1.
+
+In TMEM that saves a trip through the registers. In registers the test pays only if the factors are mostly 1.
+"""
+
+from dataclasses import replace
+
+from tilesched.ir.expr import Call, call, const
+from tilesched.ir.program import Statement, transform
+from tilesched.ir.task import IfAny, Task
+from tilesched.lower.temporaries import held
+from tilesched.lower.unit import Unit
+
+
+def skip_repairs(unit: Unit) -> Unit:
+    storage = unit.storage.copy()
+
+    def tested(task: Statement) -> list[Statement] | None:
+        if not isinstance(task, Task) or task.combiner or not all(task.sizes):
+            return None
+        memory = storage.memory(task.name)
+        if not (memory == "tmem" or (memory == "register" and task.seldom)):
+            return None
+        columns = next((index.variables for index in reversed(task.target.indices) if index.variables), frozenset())
+        match task.value:
+            case Call("mul", (task.target, factor)) if factor.variables and columns.isdisjoint(factor.variables):
+                factors, own = held(storage, task, f"{task.name}_factor", factor)
+                flags, changes = held(storage, task, f"{task.name}_changes", call("ne", own, const(1, own.dtype)))
+                return [*factors, *flags, IfAny((replace(task, value=task.target * own),), changes.buffer)]
+        return None
+
+    return replace(unit, body=transform(unit.body, tested), storage=storage)
