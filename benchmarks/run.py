@@ -116,7 +116,7 @@ def main() -> int:
     parser.add_argument("--again", action="store_true", help="time rows again that the results already have")
     parser.add_argument("--trials", type=int, default=64, help="with 0, what the log lacks is predicted, not tuned")
     parser.add_argument("--tune-more", action="store_true", help="tune up to --trials even where the log has a winner")
-    parser.add_argument("--triton", action="store_true", help="race Triton too on products; it tunes for each row")
+    parser.add_argument("--triton", nargs="+", default=[], metavar="SUITE", help="race Triton too; it tunes each row")
     options = parser.parse_args()
     if not options.triton:  # its pool takes longer to start than a few kernels to build
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -142,7 +142,7 @@ def main() -> int:
     failures = len(left) - len(ready)
     for workload, checked in zip(ready, checked_kernels(ready, options.log), strict=True):
         try:
-            row = rows[key(workload)] = measure(workload, *checked(), options.triton)
+            row = rows[key(workload)] = measure(workload, *checked(), workload.suite in options.triton)
         except Exception as error:  # one workload must not end the run
             failures += 1
             _report(workload, error)
