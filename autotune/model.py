@@ -20,9 +20,11 @@ from tilesched.autotune.measurements import Measurement, shipped
 from tilesched.autotune.space import Candidate
 
 _FEWEST = 8
-_SHIPPED_TREES, _OWN_TREES = 100, 60
-_SHIPPED = {"max_depth": 6, "eta": 0.12, "min_child_weight": 1, "lambda": 3, "colsample_bynode": 0.4, "max_bin": 64}
-_OWN = {"max_depth": 3, "eta": 0.15, "min_child_weight": 1, "lambda": 2, "colsample_bynode": 0.5}
+_SHIPPED_TREES, _OWN_TREES = 200, 60
+# Deeper trees rank no better on average, and their ranking swings with small changes in the table.
+_SHIPPED = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "lambda": 3, "colsample_bynode": 0.4, "max_bin": 64}
+# Exact splits lie halfway between two trials. A histogram's lie at one of them, and hide what is untried on that side.
+_OWN = {"max_depth": 3, "eta": 0.15, "lambda": 2, "colsample_bylevel": 0.5, "tree_method": "exact"}
 _PRIOR = 0.05  # the weight of the belief that times are proportional to the first layer's
 _ELSEWHERE = 0.3  # the weight of a measurement of another workload
 
