@@ -69,6 +69,13 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(forwards, "devices_of", lambda kernel: (forwards.torch.device("cpu"),))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_to_simulate") and item.get_closest_marker("simulator"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not driver.has_gpu():
         pytest.skip("needs a GPU")

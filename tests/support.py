@@ -92,6 +92,11 @@ def wishing(**wishes):
     return choose
 
 
+def slow_to_simulate(*cases):
+    """Parameters that only `.ci/simulate -m simulator` simulates."""
+    return [pytest.param(case, marks=pytest.mark.slow_to_simulate) for case in cases]
+
+
 def with_feature(feature, otherwise):
     """The target under test if it has `feature`, so that an attached GPU runs what it can."""
     return RULE_TARGET if find_target(RULE_TARGET).supports(feature) else otherwise

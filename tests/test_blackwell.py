@@ -9,7 +9,7 @@ import pytest
 import tilesched as ts
 from tests.attention_checks import check_library
 from tests.products import assert_wraps_around, check_product
-from tests.support import build_quietly, by_rule, lowered_to, wishing, with_feature
+from tests.support import build_quietly, by_rule, lowered_to, slow_to_simulate, wishing, with_feature
 from tilesched.schedules import attention, gemm
 
 TARGET = with_feature("tcgen05", "sm_100a")
@@ -80,7 +80,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("case", CHAINS)
+@pytest.mark.parametrize("case", [*slow_to_simulate("plain"), *(case for case in CHAINS if case != "plain")])
 def test_attention(case, execute_or_simulate):
     target, extents, options, wishes = CHAINS[case]
     s = check_library(execute_or_simulate, *extents, target=target, chooser=wishing(**wishes), **options)

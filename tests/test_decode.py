@@ -116,7 +116,12 @@ def test_in_the_simulator(target, case):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(
-    ("target", "case"), [("sm_100a", "split pages"), ("sm_103a", "chunks"), ("sm_100a", "split latent")]
+    ("target", "case"),
+    [
+        pytest.param("sm_100a", "split pages", marks=pytest.mark.slow),
+        ("sm_103a", "chunks"),
+        ("sm_100a", "split latent"),
+    ],
 )
 def test_in_the_simulator_with_the_shortest_step(target, case):
     """Whose code it compiles fastest."""

@@ -7,7 +7,7 @@ import pytest
 import tilesched as ts
 from tests.attention_checks import check_library
 from tests.products import check_product
-from tests.support import by_rule, lowered_to, with_feature
+from tests.support import by_rule, lowered_to, slow_to_simulate, with_feature
 from tilesched.arch.target import TARGETS
 from tilesched.schedules import gemm
 
@@ -35,7 +35,7 @@ def sampled_product(seed, target, dtypes, extents):
             pass
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(8), *slow_to_simulate(*range(8, 16))])
 def test_product_with_tcgen05(seed, execute_or_simulate):
     s, options = sampled_product(seed, target_for(seed), DTYPES, ((48, 144, 272), (32, 80, 208), (128, 384, 640)))
     assert any(name.startswith("tcgen05.mma") for name in lowered_to(s))
