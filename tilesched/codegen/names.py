@@ -1,8 +1,9 @@
 """Names that are safe in CUDA, however the user spelt them."""
 
 import re
+from collections import Counter
 
-from tilesched.ir.text import identifier, unique
+from tilesched.ir.text import identifier
 
 # Keywords, and every name that the generated code or NVRTC's built-in header uses without a prefix.
 _RESERVED = frozenset(
@@ -21,10 +22,15 @@ _BUILT_IN = re.compile(r"(cuda|CUDA|CU[a-z_]|NV|tvm_|pin_|va_).*|.*_t")
 class Names:
     def __init__(self, functions: set[str]) -> None:
         self._taken = set(_RESERVED) | functions
+        self._counts: Counter[str] = Counter()
 
     def new(self, choice: str) -> str:
         name = identifier(re.sub(r"#\d+(_\d+)?$", "", choice))
-        self._taken.add(name := unique(f"x_{name}x" if _BUILT_IN.fullmatch(name) else name, self._taken))
+        stem = name = f"x_{name}x" if _BUILT_IN.fullmatch(name) else name
+        while name in self._taken:  # thousands may share a stem, so the search goes on from its last number
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem] + 1}"
+        self._taken.add(name)
         return name
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilesched.arch.common import memory, numbers, peeling
-from tilesched.arch.common.maps import map_registers, map_to_memory, target_at
+from tilesched.arch.common.maps import fills_its_tile, map_registers, map_to_memory, target_at
 from tilesched.arch.common.reductions import (
     accumulate_in_memory,
     combine,
@@ -21,13 +21,29 @@ from tilesched.arch.common.vectors import copy_layout, copy_widths
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import FALSE, ONE, TRUE, Call, Expr, Var, all_of, const, divides, equal, less, linear, product
+from tilesched.ir.evaluate import FUNCTIONS
+from tilesched.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    Call,
+    Const,
+    Expr,
+    Var,
+    all_of,
+    const,
+    divides,
+    equal,
+    less,
+    linear,
+    product,
+)
 from tilesched.ir.lowered.layout import LANE, WARP_SIZE
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.lowered.thread import Branch
 from tilesched.ir.predicates import with_one_bound
 from tilesched.ir.program import Operation, identity
-from tilesched.ir.rewrite import replaced, walk
+from tilesched.ir.rewrite import loads, replaced, walk
 from tilesched.ir.scans.folds import scan_of
 
 # Unrolling limits for a tile without register operands. Global loads, being slower, get twice the vectors and batch.
@@ -47,13 +63,31 @@ def reduces_across_lanes(op: Operation) -> bool:
 
 def _emit(task: Task, site: Site) -> None:
     if task.layout:
-        _in_versions(peeling.with_columns(task, site), site, reduce_registers if task.combiner else map_registers)
+        for part in _mask_apart(peeling.with_columns(task, site), site):
+            _in_versions(part, site, reduce_registers if task.combiner else map_registers)
     elif task.scan and task.fresh is TRUE:
         scan_in_order(task, site)
     elif task.combiner or not all(task.sizes) or not task.touches(site.storage.shapes):
         _strided(task, site)  # needs no alignment, so the plain schedule takes any view
     else:
         _tiled(task, site)
+
+
+def _mask_apart(task: Task, site: Site) -> list[Task]:
+    """A masked map as its costly value and then its mask, in place, so that only the mask needs two versions."""
+    in_registers = site.storage.memory(task.name) == "register" and task.target.dtype == "float32"
+    if task.combiner or task.zeroed or not in_registers or task.name in task.sources or len(versions(task)) == 1:
+        return [task]
+    kept = task.value
+    while isinstance(kept, Call) and kept.op == "select" and isinstance(kept.args[2], Const):
+        kept = kept.args[1]
+    calls_function = any(isinstance(e, Call) and e.op in FUNCTIONS for e in walk(kept))
+    reads_memory = any(
+        site.storage.memory(x.buffer) != "register" and task.axes[-1].var in x.variables for x in loads(kept)
+    )
+    if kept is task.value or not (calls_function or reads_memory) or not fills_its_tile(task, site):
+        return [task]
+    return [replace(task, value=kept), replace(task, value=replaced(task.value, {kept: task.target}))]
 
 
 def _in_versions(task: Task, site: Site, emit: Callable[[Task, Site], None]) -> None:
@@ -66,6 +100,11 @@ def _in_versions(task: Task, site: Site, emit: Callable[[Task, Site], None]) -> 
     remaining = versions(task)
     if arms:  # the partial results serve interior tiles, so at most the masked version is left
         remaining = [] if arms[0][0] is TRUE else remaining[-1:]
+    elif len(remaining) > 1 and not loads(remaining[0][0]):
+        # The masked version need not test again what the branch has found false. A test that reads a tensor stays,
+        # since ptxas otherwise spills in attention over documents.
+        (interior, _), (otherwise, masked) = remaining
+        remaining[1] = otherwise, replace(masked, value=replaced(masked.value, {interior: FALSE}))
     for condition, version in remaining:
         test = Scalars(site, task).value(condition)
         with site.code.block() as body:
