@@ -1,5 +1,4 @@
 import json
-import time
 from functools import cache, reduce
 
 import numpy as np
@@ -9,9 +8,9 @@ from tvm import te
 import tilesched as ts
 from tests import random_schedules
 from tests.random_schedules import small_graphs
-from tests.random_schedules.fuzzing import SLOW_BUILD
 from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs_for, widened
-from tilesched.codegen.build import completed, make_plan
+from tilesched.codegen.build import completed
+from tilesched.codegen.tirx import cuda_source
 from tilesched.lower.passes import lower
 
 COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 5}
@@ -105,12 +104,35 @@ def test_a_select_that_reads_a_register_tile_at_only_some_points(shift, execute)
     assert_matches(execute(s, x), (expected, expected.sum(1), x * 2))
 
 
-@pytest.mark.slow
-def test_an_attention_with_a_long_mask_builds_in_seconds(execute):
-    """TVM's analyzer would walk its shared subexpressions as a tree."""
-    case, start = generate("fused_attention", 130037), time.process_time()
-    make_plan(completed(case.schedule), fallback=False)
-    assert time.process_time() - start < SLOW_BUILD
+@pytest.mark.first_case_quick
+@pytest.mark.parametrize(
+    ("kind", "seed", "kilobytes"),
+    [
+        # Each unrolled step would convert the layout of a register tile.
+        ("threads", 6000261, 20),
+        ("threads", 6000194, 40),
+        ("roles", 6000428, 40),
+        ("roles", 6000562, 40),
+        # Each element would repeat its tile's origin, or a loop's bound.
+        ("roles", 6000243, 200),
+        ("fused_attention", 130037, 420),
+        ("fused_attention", 6000188, 360),
+        # The masked and the unmasked version would each have the soft cap.
+        ("fused_attention", 6000116, 450),
+        ("fused_attention", 6000173, 550),
+    ],
+)
+def test_the_source_stays_small(kind, seed, kilobytes, execute):
+    """The time of a build grows faster than its source, and unlike the source depends on the host's load."""
+    case = generate(kind, seed)
+    s = completed(case.schedule)
+    sources = [cuda_source(launch.program, s.target.name)[0] for launch in lower(s.program, s.target, kind)]
+    assert sum(map(len, sources)) < kilobytes * 1000
+    assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
+
+
+def test_a_piece_beyond_its_tile_converts_no_layout(execute):
+    case = generate("roles", 6200566)
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 
 

@@ -5,25 +5,36 @@ convert the whole tile's layout. The time that NVRTC takes grows faster than the
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.errors import ScheduleError
 from tilesched.ir.expr import Var
 from tilesched.ir.lowered.layout import WARP_SIZE
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.program import For, descend
+from tilesched.lower.layouts import conversions
 from tilesched.lower.unit import Unit, role_of
+from tilesched.lower.unroll import unroll_loops
 
 _TASK_COST, _BUDGET = 8, 2048  # a task costs 8, plus 1 for each register of the tiles that it steps through
+_CONVERSION_BUDGET = 256  # lower, since each conversion has barriers, and keeps its whole tile live
 
 
 def spill_tiles(unit: Unit) -> Unit:
     if any(instruction_of(task).kind for task in unit.tasks):  # tensor cores dictate what is in registers
         return unit
     steps = _stepping_loops(unit)
-    if not steps or _unrolled_cost(unit, steps) <= _BUDGET:
+    if not steps:
         return unit
-    name = max(steps, key=lambda name: math.prod(var.high + 1 for var in steps[name]))
+    if _unrolled_cost(unit, steps) > _BUDGET:
+        name = max(steps, key=lambda name: math.prod(var.high + 1 for var in steps[name]))
+    else:
+        costs = _repeated_conversions(unit)
+        if costs.total() <= _CONVERSION_BUDGET:
+            return unit
+        ((name, _),) = costs.most_common(1)
     storage = unit.storage.copy()
     storage.buffers[name] = replace(storage.buffers[name], memory="shared")
     shared = (x for x in storage.shapes if storage.memory(x) == "shared")
@@ -50,3 +61,12 @@ def _unrolled_cost(unit: Unit, steps: dict[str, set[Var]]) -> int:
             elements = sum(math.prod(unit.storage.shapes[name]) for name in steps if task.touches([name]))
             total += copies * (_TASK_COST + elements // (unit.roles[role_of(task)].warps * WARP_SIZE))
     return total
+
+
+def _repeated_conversions(unit: Unit) -> Counter[str]:
+    """For each register tile, the cost of copying it to shared memory again and again once the loops are unrolled."""
+    try:
+        copies = conversions(unroll_loops(unit))
+    except ScheduleError:  # the passes themselves report it
+        return Counter()
+    return Counter({name: (count - 1) * (_TASK_COST + words) for name, (count, words) in copies.items()})
