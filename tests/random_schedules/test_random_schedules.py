@@ -131,6 +131,14 @@ def test_the_source_stays_small(kind, seed, kilobytes, execute):
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 
 
+@pytest.mark.slow
+def test_many_copies_of_a_short_loop_stay_loops(execute):
+    case = generate("roles", 6100020)
+    (launch,) = make_plan(completed(case.schedule), fallback=False).variants[0].launches
+    assert launch.ptx.count("ld.global") < 256  # 128 loops, each of 8 loads
+    assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
+
+
 def test_a_piece_beyond_its_tile_converts_no_layout(execute):
     case = generate("roles", 6200566)
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)

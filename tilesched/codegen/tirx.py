@@ -30,7 +30,7 @@ from tilesched.ir.lowered.thread import (
     ThreadProgram,
     While,
 )
-from tilesched.ir.program import Body, For, If, Let
+from tilesched.ir.program import Body, For, If, Let, descend
 
 # Stands in for TVM's header, whose libcu++ includes cost NVRTC a second a kernel and further packages.
 _PRELUDE = """\
@@ -71,6 +71,7 @@ __forceinline__ __device__ void {name}({ctype}* r) {{
 }}
 """
 _PINNED = {"float32": ("float", "f"), "uint32": ("uint", "r"), "int32": ("int", "r")}
+_MOST_UNROLLED_LOOPS = 32  # more are copies from unrolling already, and NVRTC would take long to multiply them again
 
 
 class Builder:
@@ -79,6 +80,7 @@ class Builder:
     def __init__(self, program: ThreadProgram, scalars: Translator) -> None:
         self.names, self.scalars = Names(C_FUNCTIONS), scalars
         self.parameters: dict[str, Var] = {}
+        self.may_unroll = _short_loops(program.body) <= _MOST_UNROLLED_LOOPS
         with IRBuilder() as builder, T.prim_func():
             T.func_name(kernel_symbol(program.name))
             for var in program.parameters:
@@ -163,9 +165,8 @@ class Builder:
                 case For(inner, var, stop, start, step):
                     dtype = width(start, stop + step if step is not ONE and step.high < 2**16 else stop, var)
                     stride = None if step is ONE else value(step, dtype)
-                    with T.serial(
-                        value(start, dtype), value(stop, dtype), step=stride, unroll=None if _is_short(inner) else False
-                    ) as index:
+                    unroll = None if self.may_unroll and _is_short(inner) else False
+                    with T.serial(value(start, dtype), value(stop, dtype), step=stride, unroll=unroll) as index:
                         self.name(var, index)
                         self.statements(inner)
                 case While(inner, condition):
@@ -195,6 +196,12 @@ def _instruction(opcode: str) -> Any:
 def _is_short(body: Body) -> bool:
     """Whether the C++ compiler may unroll a loop: that pays for plain loads, and not for pipelines."""
     return len(body) < 32 and not any(isinstance(node, While | For) for node in body)
+
+
+def _short_loops(body: Body) -> int:
+    nodes = [node for node, _ in descend(body)]
+    arms = (arm for node in nodes if isinstance(node, Branch) for _, arm in node.arms)
+    return sum(isinstance(node, For) and _is_short(node.body) for node in nodes) + sum(map(_short_loops, arms))
 
 
 # Only what the printer needs. TVM's simplifier would reorder float arithmetic and narrow our indices.
