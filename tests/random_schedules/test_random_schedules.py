@@ -9,7 +9,7 @@ import tilesched as ts
 from tests import random_schedules
 from tests.random_schedules import small_graphs
 from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs_for, widened
-from tilesched.codegen.build import completed
+from tilesched.codegen.build import completed, make_plan
 from tilesched.codegen.tirx import cuda_source
 from tilesched.lower.passes import lower
 
