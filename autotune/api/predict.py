@@ -37,7 +37,8 @@ def shortlist(
     search = Search(Space(operator, target, rule, point), seed, CostModel(prior_of(target), history, seed))
     if not (candidates := search.propose(_ATTEMPTS, FIRST_EFFORT)):
         raise TuningError(f"No schedule of {operator.name} builds. The first refusal: {search.space.refusal}")
-    candidates += search.other_families()[:_RESERVE]
+    times = dict(zip(candidates, search.model.predict(candidates), strict=True))
+    candidates = sorted(times, key=times.__getitem__) + search.other_families()[:_RESERVE]  # a batch is not in order
     own = next(iter(search.known.values()))  # the rule's first choices
     ranked = list(zip([*candidates, own], search.model.predict([*candidates, own]), strict=True))
     has_matmul = any(profile.products for profile in own.profiles)

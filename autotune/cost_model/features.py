@@ -15,9 +15,11 @@ from tilesched.ir.expr import Call, Const, Expr, Var, const, counter, maximum
 from tilesched.ir.lowered.layout import WARP_SIZE
 from tilesched.ir.lowered.tmem import LANES
 from tilesched.ir.matmul.contraction import scaled_contraction
+from tilesched.ir.matmul.windows import windows_of
 from tilesched.ir.program import For, Operation, Path, Program, chunk_variable, operations
 from tilesched.ir.ranges import ragged_end
-from tilesched.ir.rewrite import loads, rewrite_loads, walk
+from tilesched.ir.regions import has_scattered_rows
+from tilesched.ir.rewrite import loads, rewrite_loads, substitute, walk
 from tilesched.ir.storage import place
 from tilesched.lower.grid import position
 from tilesched.schedule.grid import max_trip_count
@@ -27,6 +29,7 @@ _UNKNOWN_EXTENT = 1024  # for an extent that is read from a tensor
 _LONGEST_KNOWN = 2**20
 _MOST_SIMULATED_TILES = 1 << 16
 _MINOR = 32
+_GATHER_OPERATIONS, _GATHER_WAIT = 16, 1000 * 128  # an element's address and bounds; a step's idle cycles, in all lanes
 _STEPS_A_TILE = 1  # the cost of a tile's prologue and epilogue, in mainloop iterations
 
 
@@ -224,7 +227,12 @@ class _FeatureCounter:
             p.stored_bytes, p.stores = p.stored_bytes + written * repeats, p.stores + repeats
             shape = op.store.extents if op.store and op.store.chunk else result.shape
             whole = math.prod(map(self.number, shape)) * BITS[result.dtype] / 8
-            p.memory_bytes += whole
+            if op.is_atomic and not loads(*op.written_at):  # a tile that has left L2 is read and written again
+                moving = (x for x in op.axes if any(x.var in index.variables for index in op.written_at))
+                starts = {var for axis in moving for var in axis.start.variables}
+                p.memory_bytes += 2 * self.traffic(op.name, written * repeats, starts - self.staggering(op, path))
+            else:
+                p.memory_bytes += whole
             p.filled = min(whole / max(written * repeats * p.tiles, 1), 1)
             p.thread_accesses += points * (entry.issuer == "each" and not op.combiner)
             p.store_stages = self.program.by_name[op.sources[0]].stages if entry.issuer == "thread" else 0
@@ -240,13 +248,37 @@ class _FeatureCounter:
             peers *= self.share(op)
             p.loaded_bytes += amount
             p.fetched_bytes += amount / (peers if entry.multicasts else 1)
-            p.memory_bytes += self.traffic(load.buffer, amount / self.share(op), starts)
+            taps = self.taps(op)  # they read the same pixels at about the same time
+            again = math.prod(self.trips[loop.var] for loop in path if loop.var in taps and loop not in self.grid)
+            p.memory_bytes += self.traffic(
+                load.buffer, amount / self.share(op) / again, starts - taps - self.staggering(op, path)
+            )
             is_early = self.pipelined and not p.products and not self.pipelined & {loop.var for loop in path}
             p.thread_accesses += min(points, amount) * (entry.completion == "at once" and not is_early)
+            if entry.completion == "at once" and self.pipelined and has_scattered_rows(load):
+                waiting = repeats * _GATHER_WAIT + points * _GATHER_OPERATIONS
+                p.scalar_operations, p.looped_operations = p.scalar_operations + waiting, p.looped_operations + waiting
             if entry.completion != "at once" and self.is_main("load", amount):
                 p.stages, p.swizzle = result.stages, min(p.swizzle, 128 if result.swizzle is None else result.swizzle)
                 apart = all(reader.role != op.role for reader in self.program.readers(op.name))
                 p.overlaps = apart or (entry.queue is not None and result.stages > 1)
+
+    def taps(self, op: Operation) -> set[Var]:
+        """The loops over a filter's taps, if `op` copies the windows of an image."""
+        windows = windows_of(op, self.program.by_name)
+        slides = windows.slides if windows else ()
+        return {var for slide in slides for n, _ in slide.taps for var in op.axes[n].start.variables}
+
+    def staggering(self, op: Operation, path: Path) -> set[Var]:
+        """The grid loops that only say where a block joins a stream, which then runs to the same end for all."""
+        return {
+            var
+            for loop in path
+            for axis in op.axes
+            if loop not in self.grid and loop.var in axis.start.variables
+            for var in axis.start.variables & loop.stop.variables
+            if var not in substitute(axis.start, {loop.var: loop.stop}).variables
+        }
 
     def is_main(self, kind: str, amount: float) -> bool:
         """Whether a load or a matmul is large enough, beside those so far, to describe the mainloop. A bias is not."""

@@ -12,6 +12,7 @@ from tilesched.arch.target import TARGETS, find_target
 from tilesched.autotune.api.predict import shortlist
 from tilesched.autotune.cost_model.boosted import prior_of
 from tilesched.autotune.cost_model.dataset import read_table, shipped
+from tilesched.autotune.search.space import Space
 from tilesched.autotune.workloads import read_workloads
 from tilesched.schedules import attention, gemm
 
@@ -46,6 +47,19 @@ def test_without_measurements_skinny_and_square_shapes_get_different_tiles(name)
     )
     assert skinny["columns"] < square["columns"]
     assert "analytic estimate alone" in str(prior_of(find_target(name)))
+
+
+def test_without_trials_the_best_prediction_comes_first():
+    times = [seconds for _, seconds in shortlist(gemm(256, 2304, 8192), find_target("sm_90a"), None, {})]
+    assert times[0] == min(times)
+
+
+def test_atomic_sums_that_leave_l2_count_as_memory_traffic():
+    op = ts.vjp(attention(4, 32, 4096, 64, causal=True, deterministic=False))[1]
+    space = Space(op, find_target("sm_90a"), None, {})
+    near, far = (max(p.memory_bytes for p in space.realise({"band": n}).profiles) for n in (4, 128))
+    once = 4 * 32 * 4096 * 64 * (6 * 2 + 2 * 4)  # six tensors of 16 bits; the float32 sums, read and written
+    assert near == pytest.approx(once, rel=0.05) and far > 5 * once
 
 
 def test_every_device_names_its_source():

@@ -191,6 +191,13 @@ def is_gathered(access: Load) -> bool:
     return bool(loads(*access.indices)) or len(set(used)) < len(used)
 
 
+def has_scattered_rows(access: Load) -> bool:
+    """Whether the axis that runs along a tensor's rows is flattened from several of its dimensions."""
+    *outer, last = access.indices or [ZERO]
+    along = {var for var in last.variables if var.kind in ("axis", "offset")}
+    return any(along & index.variables for index in outer) and not loads(*access.indices)
+
+
 def launch_extent(program: Program, op: Operation, axis: Axis) -> Expr | None:
     """A bound on an axis from 0 that is known at the launch: its own extent, or that of a tensor which it indexes."""
     if axis.start is not ZERO:
