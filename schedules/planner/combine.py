@@ -66,10 +66,13 @@ def _split_k(s: Schedule, kernel: Kernel) -> tuple[int, dict[int, int]]:
         return mma.k, {}
     elements = kernel.size(*kernel.spatial(mma.name))
     waves = elements / _LARGE_TILE / s.target.device.sms
-    lengths = {count: -(-k // (count * GRANULE)) * GRANULE for count in _GEMM_COUNTS}
+    (m, n), batches = (kernel.size(x) or 1 for x in (mma.m, mma.n)), elements // (kernel.size(mma.m, mma.n) or 1) or 1
+    one_wave = (s.target.device.sms // (batches * -(-m // 128) * -(-n // width)) for width in (256, 128))
+    counts = sorted({*_GEMM_COUNTS, *(count for count in one_wave if 1 < count < _GEMM_COUNTS[-1])})
+    lengths = {count: -(-k // (count * GRANULE)) * GRANULE for count in counts}
     # The partial results must be few beside the operands, or their way through memory costs more than idle SMs.
-    most = min(_MOST_GEMM_WAVES / (waves or 1), k * (kernel.size(mma.m) + kernel.size(mma.n)) // 2 / (elements or 1))
-    return mma.k, {1: k} | {c: n for c, n in lengths.items() if c <= most and n >= 2 * GRANULE and -(-k // n) == c}
+    most = min(_MOST_GEMM_WAVES / (waves or 1), k * (m + n) // 2 / (elements or 1))
+    return mma.k, {1: k} | {c: x for c, x in lengths.items() if c <= most and x >= 2 * GRANULE and -(-k // x) == c}
 
 
 def _split_terms(s: Schedule, kernel: Kernel) -> tuple[int, dict[int, int]]:

@@ -38,9 +38,32 @@ def as_implicit_gemm(s: Schedule, given: str) -> str:
                     continue
                 if pixels := _own_axes(op, image, other) if in_phases else _pixels(op, image, other):
                     name = _unfolded(trial, op, image, other, pixels)
+                    _store_in_rows(trial, name)
                     s.restore(trial)
                     return name
     return given
+
+
+def _store_in_rows(s: Schedule, name: str) -> None:
+    """Channels first, a phase or a tap may be the result's last dimension, so a tile has no neighbours in memory.
+
+    It is then stored with the matmul's columns last, and another launch transposes it.
+    """
+    op = s.program.operations[name]
+    matmul = contraction(op)
+    wide = [axis for axis in op.spatial if axis.size.high > 1]
+    tiled = [max(axes, key=lambda axis: axis.size.high) for axes in (matmul.m, matmul.n) if axes] if matmul else []
+    if not tiled or not wide or wide[-1] in tiled:
+        return
+    last = max(tiled, key=op.spatial.index)
+    stage, column = op, op.spatial.index(last)
+    if len(readers := s.program.readers(name)) == 1 and not s.program.is_output(name) and not readers[0].combiner:
+        (reader,), reads = readers, readers[0].reads
+        index = reads[0].indices[column] if len(reads) == 1 else None
+        if own := [n for n, axis in enumerate(reader.axes) if axis.var is index]:  # it may round, and undo the phases
+            stage, (column,) = reader, own
+    order = sorted(range(len(stage.spatial)), key=lambda d: d == column)
+    s.materialize(s.permute(stage.name, order), "the rows of a tile are no rows of the result")
 
 
 def as_stencil(s: Schedule, name: str) -> None:
@@ -53,11 +76,11 @@ def as_stencil(s: Schedule, name: str) -> None:
 
 
 def _has_windows(s: Schedule, op: Operation) -> bool:
-    """Whether a sum's rows are pixels already. Its phases and taps would then seem to slide over the weights."""
-    rows = [axis.var for axis in op.spatial]
+    """Whether a sum has an axis of pixels already. Its phases and taps would then seem to slide over the weights."""
+    axes = [axis.var for axis in op.axes]
     stages = ((x, s.program.operations[x.buffer]) for x in op.reads if x.buffer in s.program.operations)
     found = ((x, windows_of(stage, s.program.by_name)) for x, stage in stages)
-    return any(windows and x.indices[windows.pixels] in rows for x, windows in found)
+    return any(windows and x.indices[windows.pixels] in axes for x, windows in found)
 
 
 def _with_padding_apart(s: Schedule, name: str) -> None:

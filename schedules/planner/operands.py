@@ -9,6 +9,7 @@ from tilesched.ir.dataflow import gathers_rows
 from tilesched.ir.dtypes import BITS, is_packed
 from tilesched.ir.expr import ONE, Expr, as_int, divides
 from tilesched.ir.matmul.windows import is_unfolded
+from tilesched.ir.regions import has_scattered_rows
 from tilesched.ir.rewrite import loads
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.plain import is_view
@@ -22,6 +23,7 @@ MOST_HELD_BYTES, MOST_STREAMED_BYTES = 16 * 1024, 64 * 1024
 MOST_VECTOR_BYTES = 1024
 _SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
+_MOST_UNROLLED_STEPS = 6
 
 
 def oriented(s: Schedule, kernel: Kernel, least_rows: int) -> Kernel:
@@ -66,6 +68,11 @@ def _can_fuse(s: Schedule, kernel: Kernel, operand: str) -> bool:
     return len(accesses) == 1 and all(index in index.variables for load in accesses for index in load.children)
 
 
+def gathers_elements(s: Schedule, kernel: Kernel) -> bool:
+    """Whether the consumers load the fused operand one element at a time, as with the windows of a thin image."""
+    return kernel.fused is not None and any(map(has_scattered_rows, s.program.operations[kernel.fused].reads))
+
+
 def tiles_of(kernel: Kernel, mmas: tuple[Mma, ...], side: int) -> dict[Expr, list[Mma]]:
     """The different tiles that some matmuls read as their first or second operands, each with its readers."""
     found: dict[Expr, list[Mma]] = {}
@@ -95,6 +102,8 @@ def main_loop(s: Schedule, nest: Nest, depth: int, piece: tuple[int, int] | None
     segment_groups(s, Stage(first.name))
     if kernel.fused:
         s.compute_at(kernel.fused, step)
+        if gathers_elements(s, kernel) and step.find(s.program).stop.high <= _MOST_UNROLLED_STEPS:
+            s.unroll(step)  # the divisions of K into taps and channels are then the same for every tile
     tiles = [
         (kernel.operands(x[0])[side].buffer, x) for side in (0, 1) for x in tiles_of(kernel, kernel.mmas, side).values()
     ]

@@ -30,6 +30,7 @@ GROWTH = 256
 WIDEST_ONLINE = 1024
 """A chain with row reductions would otherwise send all its scores through memory, so it is fused when wider too."""
 _VECTOR_BYTES = 6
+_TILE_OVERHEAD = 64  # what one more tile of a row costs, in columns
 _PANEL = 64  # columns in the widest swizzle
 _REGROUPED_RUN, _REGROUPED_ROW = 32, 512  # columns and bytes
 _ROW_SCRATCH, _COLUMN_SCRATCH = 2048, 12 * 4
@@ -58,6 +59,11 @@ def widths(kernel: Kernel, options: list[int]) -> list[int]:
     op = kernel.op(first.result)
     divisors = divisors_of(op, op.axes[kernel.axis(op.name, n).position].var) if first.total else []
     return [c for c in options if all(c % block == 0 or block % c == 0 for block in divisors)] or options
+
+
+def least_padding_first(widths: list[int], extent: int) -> list[int]:
+    """The search judges a tile's rows by their first width, so that should cover the result's columns well."""
+    return sorted(widths, key=lambda width: -(-extent // width) * (width + _TILE_OVERHEAD))
 
 
 def can_step(kernel: Kernel, mmas: tuple[Mma, ...], step: int) -> bool:

@@ -52,7 +52,9 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     is_busy = bool(kernel.fused or kernel.short)
     shapes = [(rows, groups) for rows, groups in shapes if rows - M < max(m, 1) and (rows == groups * M or not is_busy)]
     several = kernel.size(*kernel.spatial(first.result)) / (128 * s.target.device.sms)  # tiles for each block
-    if kernel.stream is None:
+    if operands.gathers_elements(s, kernel):  # only other warpgroups hide a step's wait for its loads
+        shapes.sort(key=lambda shape: -shape[1])
+    elif kernel.stream is None:
         shapes += [(rows, 1, "alternate") for rows, groups in shapes if groups == 1 and rows < several]
     rows, warpgroups, *alternate = s.choose("rows and warpgroups", shapes)
     copies = 1 + len(alternate)
@@ -69,7 +71,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
         return pieces[0] if pieces and pieces[0] <= WIDEST_INSTRUCTION[teams] else None
 
     widths = [c for c in (*range(256, 16, -16), 16, 8) if piece_for(c) and (max(c - 16, 8) < n or c == 8)]
-    columns = s.choose("columns", menus.widths(kernel, widths))
+    columns = s.choose("columns", menus.least_padding_first(menus.widths(kernel, widths), n))
     options = menus.depths(kernel, (256, 512, 128, 64) if kernel.fused else (128, 256, 64, 32))
     step_bytes = menus.step_bytes(kernel, 0 if kernel.fused else rows, columns)
     depth = s.choose("depth", [d for d in options if 2 * d * step_bytes < s.target.shared_bytes] or options[-1:])
@@ -152,8 +154,13 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
 
     loader, registers = _LOOKING_UP if warpgroups == 2 and kernel.is_ragged else _CHAIN_REGISTERS[warpgroups]
     names = [x.name for x in kernel.matmuls]
-    s.specialize([*held, *streams], "loader", 4, loader)
+    # Issuing a TMA reduce stalls its warp for longer than the matmul beside it runs, so the producer gives up a warp.
+    adds = [x.total for x in kernel.crossed if x.total and s.program.operations[x.total].instruction == "tma reduce"]
+    adds = adds if adds and s.choose("adder warp", [True, False]) else []
+    s.specialize([*held, *streams], "loader", 1 if adds else 4, loader)
     s.specialize([*names[: len(kernel.mmas)], *passed, *staged, *kernel.results], "math", 4 * warpgroups, registers)
+    if adds:
+        s.specialize(adds, "adder", 1, loader)
     turns = [True, False] if delays[0] or len(names) == 2 else [False, True]
     turns = [False] if warpgroups == 1 or kernel.crossed or (footprint.has_terms and len(names) > 2) else turns
     delayed, ping_pong = s.choose("delay and turns", [(a, b) for a in delays for b in turns])

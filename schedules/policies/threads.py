@@ -120,6 +120,22 @@ def _prefetch(s: Schedule, loop: Loop, inputs: list[str]) -> None:
         if _PREFETCHED_STAGES * trial.shared_bytes(copies) <= s.target.shared_bytes // 2:
             trial.pipeline(copies, _PREFETCHED_STAGES)
             s.restore(trial)
+            _prefetch_statistics(s, loop)
+
+
+def _prefetch_statistics(s: Schedule, loop: Loop) -> None:
+    """A row's own numbers, such as a saved mean, come with it. Otherwise each row would wait for memory after all."""
+    inside = [op for op in s.program.operations.values() if loop in s.loops(op.name) and not op.instruction]
+    row = loop.find(s.program).var
+    for name in dict.fromkeys(x for op in inside for x in op.sources if s.program.by_name[x].memory == "global"):
+        with suppress(ScheduleError):  # they have under 4 bytes
+            readers = [op.name for op in inside if name in op.sources]
+            copy = (trial := s.copy()).cache_read(name, "shared", readers, at=loop)
+            axes = copy.operation(trial.program).axes
+            if all(x.size.high == 1 for x in axes) and any(row in x.start.variables for x in axes):
+                trial.tensorize(copy, "cp.async")
+                trial.pipeline(copy, _PREFETCHED_STAGES)
+                s.restore(trial)
 
 
 def _inputs(kernel: Kernel) -> Inputs:
@@ -185,7 +201,9 @@ def _choose_tile(s: Schedule, kernel: Kernel, inputs: Inputs) -> _Tile:
     if transposed and end is not None and length == 1 and len({ends[name] for name in transposed}) == 1:
         side = s.choose("side", [_LINE, 64] if max(widths) == 1 else [64, 32])
         if len(transposed) * side * side * max(widths) <= _TRANSPOSED_BYTES:
-            sizes = {x: min(side, kernel.size(x)) if x in (end, ends[transposed[0]]) else 1 for x in grid}
+            sizes = dict.fromkeys(grid, 1)
+            for labels in (next(own for name, own in main.items() if ends.get(name) == end), main[transposed[0]]):
+                sizes |= {x: n for x, n in _run_of(kernel, labels, side).items() if n > sizes.get(x, n)}
             return _Tile(sizes, s.choose("warps", [_WARPS, 2 * _WARPS]), transposed)
 
     run = max(_VECTOR // max(widths), 1)
@@ -214,6 +232,15 @@ def _choose_tile(s: Schedule, kernel: Kernel, inputs: Inputs) -> _Tile:
     rows = 1 << (share * warps * WARP_SIZE // length).bit_length() - 1
     sizes = _shared_out(kernel, grid, max(rows, across))
     return _Tile(sizes, min(warps, -(-math.prod(sizes.values()) * length // WARP_SIZE)))
+
+
+def _run_of(kernel: Kernel, labels: list[Label], room: int) -> dict[Label, int]:
+    """A tile of up to `room` neighbouring elements of a tensor, which takes several rows if they are short."""
+    sizes = {}
+    for label in reversed(labels):
+        sizes[label] = max(min(room, kernel.size(label)), 1)
+        room = 1 << max(room // sizes[label], 1).bit_length() - 1
+    return sizes
 
 
 def _words(s: Schedule, kernel: Kernel, inputs: Inputs, length: int, is_aligned: bool) -> int:

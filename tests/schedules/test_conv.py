@@ -19,6 +19,8 @@ from tests.support import (
     lowered_to,
     widened,
 )
+from tilesched.arch.target import find_target
+from tilesched.autotune.api.graph import Graph
 from tilesched.schedules import conv, default_rule
 
 TARGETS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
@@ -57,7 +59,7 @@ def check(execute, target, shape, options, chooser=None, backward=False, wrt=("X
     dy = np.random.default_rng(1).integers(-1, 2, expected.shape).astype(arrays[0].dtype)
     s = by_rule(op, chooser=chooser, target=target)
     found = execute(s, *arrays, *(results if isinstance(results, tuple) else [results]), dy)
-    wanted = tuple(gradients(dy.astype("float64")))[: len(wrt)]
+    wanted = tuple(x for name, x in zip("XW", gradients(dy.astype("float64")), strict=True) if name in wrt)
     assert_matches(found, wanted if wanted[1:] else wanted[0])
     return s
 
@@ -146,8 +148,8 @@ def test_an_infinity_reaches_only_its_own_window_in_tmem_too(execute_or_simulate
         ((1, 32, 32, (8, 8)), {}, 0),
         ((2, 32, 32, (3, 4, 4)), {"kernel": (1, 3, 3), "stride": (2, 1, 1)}, 0),
         ((2, 32, 32, (8, 7)), {"kernel": (2, 3), "stride": 2, "padding": (0, 1)}, 0),
-        ((1, 32, 32, (8, 8)), {"stride": 2, "layout": "nchw"}, 2),
-        ((2, 64, 64, (6, 10)), {"stride": (1, 2), "groups": 2, "layout": "nchw"}, 2),
+        ((1, 32, 32, (8, 8)), {"stride": 2, "layout": "nchw"}, 3),
+        ((2, 64, 64, (6, 10)), {"stride": (1, 2), "groups": 2, "layout": "nchw"}, 3),
     ],
 )
 def test_the_gradient_of_the_image_stores_only_transposes(execute, shape, options, copies):
@@ -184,10 +186,10 @@ def test_a_sum_over_the_blocks_before_its_own_is_on_the_tensor_cores(execute, ta
     assert any("mma" in name for name in lowered_to(s))
 
 
-@pytest.mark.parametrize("options", [{"stride": 2, "transposed": True}, {"groups": 4}])
-def test_channels_first_with_a_small_batch_stores_only_transposes(options):
+@pytest.mark.parametrize("options, more", [({"stride": 2, "transposed": True}, ["Y_permuted"]), ({"groups": 4}, [])])
+def test_channels_first_with_a_small_batch_stores_only_transposes(options, more):
     s = by_rule(conv(2, 256, 256, "56x56", layout="nchw", **options), target="sm_90a")
-    assert stored(s) == ["X_packed", "W_packed"] and "tma im2col" in lowered_to(s)
+    assert stored(s) == ["X_packed", "W_packed", *more] and "tma im2col" in lowered_to(s)
 
 
 @pytest.mark.slow
@@ -209,6 +211,32 @@ def test_both_gradients_are_implicit_gemms_and_the_weights_can_split_k():
         s = by_rule(ts.vjp(conv(128, 128, 128, "28x28"), [name])[1], chooser=choosing(**choices), target="sm_90a")
         assert len(launches_of(s)) == launches and "tma im2col" in lowered_to(s)
         assert build_quietly(s).report().workspace_bytes < 2**23
+
+
+def test_the_gradient_of_channels_first_weights_is_stored_in_rows_and_then_transposed(execute):
+    s = check(execute, "sm_90a", (2, 32, 64, (5, 4)), {"layout": "nchw"}, backward=True, wrt=["W"])
+    assert [n.high for n in s.program.by_name["dW_permuted"].shape] == [64, 3, 3, 32]
+    assert {"tma im2col", "tma store"} <= set(lowered_to(s))
+
+
+def test_steps_of_split_k_beyond_the_last_pixel_load_whole_boxes_of_zeros(execute):
+    s = check(execute, "sm_90a", (1, 16, 16, (17, 64)), {"kernel": (1, 3)}, choosing(parts=2), True, ["W"])
+    assert "group" not in build_quietly(s).plan.variants[0].launches[0].source.replace("_group", "")
+
+
+@pytest.mark.parametrize("wrt", [None, pytest.param(["W"], marks=pytest.mark.slow)])
+def test_channels_first_keeps_its_loads_as_one_kernel_of_several(wrt):
+    """The tuner declares each kernel anew, without the reasons for which its stages are stored."""
+    op = conv(8, 64, 64, "14x14", stride=2, layout="nchw", transposed=not wrt)
+    graph = Graph.of(ts.vjp(op, wrt)[1] if wrt else op, find_target("sm_90a"), None)
+    assert any("tma im2col" in lowered_to(by_rule(kernel, target="sm_90a")) for kernel in graph.kernels)
+
+
+@pytest.mark.slow
+def test_a_stem_gathers_its_windows_with_all_three_consumers():
+    kernel = ts.compile(conv(128, 3, 64, "224x224", kernel=7, stride=2), "h100")
+    assert kernel.schedule.trace.choices["rows and warpgroups"] == (192, 3)
+    assert kernel.report().workspace_bytes < 2**16
 
 
 def from_topi(function, image, weights):
@@ -289,6 +317,17 @@ def test_sampled_shapes_and_choices(execute, seed):
         except ts.ScheduleError:  # not every combination of choices fits
             continue
     check(execute, target, shape, options, None, backward)
+
+
+def test_permute_keeps_the_meaning_and_refuses_a_wrong_order():
+    s = ts.Schedule(op := conv(2, 4, 3, "5x4", dtype="float32"), "sm_90a")
+    for order in ([0, 1, 2], [0, 1, 2, 2], [0.0, 1, 2, 3], "0123"):
+        with pytest.raises(ts.ScheduleError, match="each of the 4 dimensions of P once"):
+            s.permute("P", order)
+    s.permute("P", [3, 0, 2, 1])
+    assert s.permute("Y", (1, 0, 3, 2)).name == "Y_permuted"
+    assert [n.high for n in s.program.by_name["P"].shape] == [3, 2, 4, 5]
+    np.testing.assert_array_equal(ts.interpret(s, *(arrays := inputs_for(op))), ts.interpret(op, *arrays))
 
 
 def test_flatten_keeps_the_meaning_and_refuses_mixed_axes():

@@ -11,6 +11,7 @@ from tilesched.ir.indexing import Inverse, invert, local_block, recombined
 from tilesched.ir.program import Axis, Buffer, Operation, Program, Store
 from tilesched.ir.ranges import certain_reads
 from tilesched.ir.rewrite import loads, replaced, rewrite_loads, substitute
+from tilesched.ir.scans.folds import scan_of
 from tilesched.ir.text import show, unique
 from tilesched.schedule.handles import Refusal, Stage, StageAxis, check_count
 from tilesched.schedule.reindexing import T, unplaced
@@ -116,6 +117,17 @@ def flatten(program: Program, handles: list[StageAxis]) -> tuple[Program, Stage]
         for x in (x for x in reader.reads if x.buffer == op.name and any(loads(x.indices[n]) for n in positions)):
             raise Refusal(f"{reader.name} reads {show(x)}, whose index from a tensor could reach into the next row.")
     return reshaped(program, op, new, "flattened", place)
+
+
+def permute(program: Program, stage: Stage, order: Sequence[int]) -> tuple[Program, Stage]:
+    op = unplaced(program, stage.operation(program))
+    rank = len(op.spatial)
+    if not isinstance(order, list | tuple) or sorted(map(repr, order)) != sorted(map(repr, range(rank))):
+        raise Refusal(f"the order must list each of the {rank} dimensions of {op.name} once, from 0; got {order!r}.")
+    if op.store or scan_of(op):
+        raise Refusal(f"{op.name} is a scan, or is stored through an index.")
+    new = replace(op, axes=(*(op.spatial[d] for d in order), *op.reduced))
+    return reshaped(program, op, new, "permuted", lambda at: tuple(at[d] for d in order))
 
 
 def reshaped(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from tilesched.arch.common.threads import reduces_across_lanes
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import ONE, Call, as_int
+from tilesched.ir.matmul.windows import is_unfolded, zero_padded
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.rewrite import DEEPEST, depth, loads, walk
 from tilesched.ir.scans.folds import scan_of
@@ -27,13 +28,23 @@ def is_worth_inlining(program: Program, op: Operation) -> bool:
         return False
     if depth(op.value) > _DEEPEST_INLINED:
         return False
-    if op.store or program.by_name[op.name].why:
+    if program.by_name[op.name].why:
         return False
     readers = program.readers(op.name)
     if any(depth(reader.value) + depth(op.value) > DEEPEST for reader in readers):
         return False
+    if any(is_unfolded(reader, program.by_name) for reader in readers) and not _keeps_the_layout(program, op):
+        return False  # a convolution's loads take the image only as it is stored
     uses = [load for reader in readers for load in reader.reads if load.buffer == op.name]
     return len(uses) == 1 or is_view(op)
+
+
+def _keeps_the_layout(program: Program, op: Operation) -> bool:
+    """Whether a stage only pads a tensor with zeros, or views it with the same rows."""
+    if zero_padded(op, program.by_name) not in (None, op.value):
+        return True
+    rows = (op.axes[-1].var,), program.by_name[op.name].shape[-1:]
+    return is_view(op) and all((x.indices[-1:], program.by_name[x.buffer].shape[-1:]) == rows for x in op.reads)
 
 
 def elements_per_block(op: Operation) -> int:

@@ -236,6 +236,10 @@ class Schedule:
         given = axes if isinstance(axes, list | tuple) else [axes]
         return self._apply(aligning.flatten, [as_axis("flatten", axis) for axis in given])
 
+    def permute(self, stage: StageLike, order: Sequence[int]) -> Stage:
+        """Store a stage with its dimensions in another order, and return it. An output is copied from it."""
+        return self._apply(aligning.permute, self._stage("permute", stage), plain(order))
+
     def split_phases(self, stage: StageLike) -> Stage:
         """Let a convolution of an image with zeros between its pixels skip them, with an axis for the stride's phase.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from tilesched.arch.common import memory, numbers, peeling
+from tilesched.arch.common import banks, memory, numbers, peeling
 from tilesched.arch.common.scalars import Point, Scalars, in_window, points_of
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, is_narrow, is_packed, packed_group
@@ -82,7 +82,7 @@ def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
     batch = batch or max(len(points), 1)
     for start in range(0, len(points), batch):
         remaining.update({target_at(task, p): (p, is_written(p)) for p in points[start : start + batch]})
-        stores = []
+        stores: list[banks.Store] = []
         while remaining:
             target = next(iter(remaining))
             length = next((n for n in memory.vector_widths(dtype) if is_vector(target, n)), 1)
@@ -90,7 +90,7 @@ def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
             together = memory.word_length(dtype, length)
             words = [scalars.stored_word(vector[n : n + together]) for n in range(0, length, together)]
             stores.append((target, words, conditions))
-        for store in stores:
+        for store in banks.staggered(task, site, stores):
             _store_vector(site, scalars.addresses, *store)
 
 

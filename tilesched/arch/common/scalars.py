@@ -29,6 +29,7 @@ from tilesched.ir.expr import (
     select,
 )
 from tilesched.ir.lowered.task import Task
+from tilesched.ir.matmul.windows import zero_padded
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import loads, reads_data, substitute, walk, with_children
 
@@ -127,6 +128,9 @@ class Scalars:
         self._shared = set(task.value.children) if task and self._is_stencil else set[Expr]()
         self._exact = _exact_quotients(task.value) if task else set()
         self._columns = cache(self._columns_read)
+        # A load beyond its tensor gives zero anyway, so a padding needs no select, nor the casts around that.
+        padded = task and zero_padded(task, site.storage.buffers)
+        self._stored = padded if padded and site.storage.memory(padded.buffer) == "global" else task and task.value
         self.addresses = memory.Addresses(site)
 
     def value(self, e: Expr, point: Point | None = None) -> Expr:
@@ -142,14 +146,14 @@ class Scalars:
 
     def stored(self, point: Point) -> Expr:
         """The task's value, or zero beyond the edge of an axis that is zero-padded."""
-        assert self.task
-        value = self.value(self.task.value, point)
+        assert self._stored
+        value = self.value(self._stored, point)
         return select(self._is_data(point), value, const(0, value.dtype))
 
     def stored_word(self, points: Sequence[Point]) -> Expr:
         """The task's values at `points`, packed into one register."""
-        assert self.task
-        value, dtype = self.task.value, self.task.target.dtype
+        assert self.task and self._stored
+        value, dtype = self._stored, self.task.target.dtype
         if len(points) == 1:
             return memory.bits_of(self.stored(points[0]), dtype)
         if word := self._integer_pair(points):

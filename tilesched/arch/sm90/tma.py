@@ -10,7 +10,21 @@ from tilesched.arch.site import Site, Storage
 from tilesched.arch.sm90.boxes import Boxes, accepts, boxes_of, operands_of, rows_left, tensor_map_of, varies
 from tilesched.arch.sm90.sync import fence_proxy, multicast
 from tilesched.ir.dtypes import BITS, byte_count
-from tilesched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, call, const, equal, less, weighted_sum
+from tilesched.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    call,
+    const,
+    divides,
+    equal,
+    less,
+    weighted_sum,
+)
 from tilesched.ir.lowered.layout import ATOM_ROWS, LANE, WARP_SIZE
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.lowered.thread import u32
@@ -95,8 +109,9 @@ class _Load:
         if left is None or rows is None:
             self.issue(boxes, shares)
             return
+        is_all_or_none = divides(rows.size.high, left)
         left = code.let("rows", Scalars(self.site).value(left))
-        if self.task.axes.index(rows) not in self.task.zeroed:
+        if is_all_or_none or self.task.axes.index(rows) not in self.task.zeroed:
             self.issue(boxes, shares, left)
             return
         with code.when(less(rows.size - 1, left)):
