@@ -1,8 +1,8 @@
 """Scans, on any architecture.
 
-Cumulative sums stay in the registers of a warp. Matmuls around a carried state accumulate in the registers of one
-warpgroup, by `wgmma` where there is one and otherwise by `mma.sync`. What passes between them goes through shared
-memory, unless it is already the first operand's fragments.
+Cumulative sums stay in the registers of a warp, and blocks share long rows by look-back. Matmuls around a carried state
+accumulate in the registers of one warpgroup, by `wgmma` where there is one and otherwise by `mma.sync`. What passes
+between them goes through shared memory, unless it is already the first operand's fragments.
 """
 
 import math
@@ -35,6 +35,9 @@ _RESIDENT_WARPS = 24
 _MOST_STAGES = 4
 _LARGEST_INPUT = 2**15  # bytes, of what threads read from a tensor in one step
 _ALIGNMENT_ROOM = 4096
+_LOOK_BACK_WARPS = {32: (8, 4), 16: (4, 8)}  # by the chunks in a tile
+_MOST_TILES = 2**13  # of a row, since each reads the totals of all before it
+_LOOK_BACK_SECONDS = 4e-6  # the launch that zeroes the flags, and one tile's waiting
 
 Tiles = list[tuple[Slicing, int]]
 """The axes of the grid, each with its tile size."""
@@ -42,6 +45,8 @@ Tiles = list[tuple[Slicing, int]]
 
 def schedule(s: Schedule, kernel: ScanKernel) -> float:
     """Returns an estimate of the kernel's seconds."""
+    if seconds := _in_one_pass(s, kernel):
+        return seconds
     tiles, warps = _with_matmuls(s, kernel) if kernel.matmuls else _on_threads(s, kernel)
     counts = [(axis, -(-typical(kernel.extent(axis)) // size)) for axis, size in tiles]
     repeats = {name: math.prod(n for axis, n in counts if name not in axis) for name in kernel.program.operations}
@@ -50,17 +55,66 @@ def schedule(s: Schedule, kernel: ScanKernel) -> float:
     return scan_seconds(kernel.program, s.target.device, repeats, blocks, steps, warps, resident)
 
 
-def _emit_loops(s: Schedule, kernel: ScanKernel, tiles: Tiles) -> tuple[list[Loop], Loop | None, dict[str, str]]:
-    """Returns the loops of the grid, that of the stream, and the new names of stages that stand in no loop."""
+def _in_one_pass(s: Schedule, kernel: ScanKernel) -> float | None:
+    """Share long rows among blocks by look-back, if that beats a warp for each row. Returns the seconds if so."""
+    if kernel.matmuls or not kernel.stream or not (chunks := as_int(kernel.extent(kernel.stream))):
+        return None
+    rows, once = math.prod(typical(kernel.extent(x)) for x in kernel.grid), dict.fromkeys(kernel.program.operations, 1)
+    carried, shared = (
+        scan_seconds(kernel.program, s.target.device, once, blocks, steps, 1, _RESIDENT_WARPS)
+        for blocks, steps in ((rows, chunks), (rows * chunks, 0))
+    )
+    sizes = [n for n in _LOOK_BACK_WARPS if n < chunks <= n * _MOST_TILES]
+    if not sizes or (seconds := shared + _LOOK_BACK_SECONDS) >= carried:
+        return None
+    try:
+        _with_look_back(s.copy(), kernel, sizes[0], WARPGROUP)
+    except ScheduleError:
+        return None
+    size = s.choose("chunks a tile", sizes)
+    _with_look_back(s, kernel, size, s.choose("warps", _LOOK_BACK_WARPS[size]))
+    return seconds
+
+
+def _with_look_back(s: Schedule, kernel: ScanKernel, chunks: int, warps: int) -> None:
+    """A block loads its chunks once, for their totals and their scans. Its warps exchange the totals."""
+    assert kernel.state
+    if any(scan.position != len(scan.op.spatial) - 1 for scan in kernel.prefixes):
+        raise ScheduleError("the steps are not contiguous.")
+    totals = [x for x in kernel.program.operations[kernel.state].sources if x in kernel.program.operations]
+    prefixes, copies = [scan.op.name for scan in kernel.prefixes], dict[Stage, None]()
+    for name in (*totals, *prefixes):
+        op = s.program.operations[name]
+        for x in (x for x in _terms(s, op) if x.buffer not in kernel.program.operations) if op.combiner else ():
+            copies[s.gather(x.buffer, name, 0)] = None
+    grid, stream, _ = _emit_loops(s, kernel, [(axis, 1) for axis in kernel.grid], chunks)
+    assert stream
+    for copy in copies:
+        s.compute_at(copy, stream)
+    s.set_memory(totals, "shared")
+    s.tensorize(prefixes, "warp scan")
+    s.specialize(list(s.program.operations), "scan", warps)
+    s.bind([*grid, stream])
+
+
+def _emit_loops(
+    s: Schedule, kernel: ScanKernel, tiles: Tiles, shared: int = 0
+) -> tuple[list[Loop], Loop | None, dict[str, str]]:
+    """Returns the loops of the grid, that of the stream, and the new names of stages that stand in no loop.
+
+    If blocks share the stream by look-back, each takes `shared` steps.
+    """
 
     def cut(axis: Slicing, size: int) -> Loop:
         first, *others = (s.split(s.axes(name)[axis[name]], size)[0] for name in kernel.results if name in axis)
         return reduce(s.merge_loops, others, first)
 
     grid = [cut(axis, size) for axis, size in tiles]
-    stream, renamed = kernel.stream and cut(kernel.stream, 1), {}
+    stream, renamed = kernel.stream and cut(kernel.stream, shared or 1), {}
     for name in reversed([name for name in kernel.program.operations if name not in kernel.results]):
-        if stream and name == kernel.state:
+        if stream and name == kernel.state and shared:
+            s.look_back(name, stream)
+        elif stream and name == kernel.state:
             # Its update follows its last reader, so those that need nothing else come first.
             _issue_early(s, stream, [Stage(x.name) for x in s.program.readers(name) if x.sources == (name,)])
             s.carry(name, stream)

@@ -23,7 +23,7 @@ class Warp:
         self.cluster, self.block, self.number = cluster, block, number
         self.values = values | {THREAD: LANES + 32 * number, SHARED: block.shared.base, ELECTED: LANES == 0}
         self.uncommitted, self.groups = defaultdict(list), defaultdict(list)
-        self.cluster_phase, self.collected = None, {}
+        self.cluster_phase, self.collected, self.polls = None, {}, defaultdict(int)
 
     def commit(self, queue):
         self.groups[queue].append(self.uncommitted.pop(queue, []))

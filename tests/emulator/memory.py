@@ -43,6 +43,8 @@ class GlobalMemory:
 
     def __init__(self):
         self.regions = {}
+        self.overwritten = {}
+        """What relaxed stores have replaced, by address. A relaxed load may still see that."""
 
     def allocate(self, name, size):
         number = len(self.regions) + 1

@@ -9,6 +9,7 @@ from tests.emulator import (  # noqa: F401 (each adds to the table)
     instructions,
     launch_control,
     mma_sync,
+    polling,
     ranks,
     tcgen05,
     tcgen05_mma,

@@ -139,6 +139,7 @@ REFUSALS = [
     ("unflatten", "7 does not divide the 64", whole, lambda x: (x.s.axes("P")[0], 7)),
     ("chunk_scan", "P is no cumulative sum", whole, lambda x: ("P", 16)),
     ("carry", "already in a loop", tiled, lambda x: ("P", x.ko)),
+    ("look_back", "already in a loop", tiled, lambda x: ("P", x.ko)),
     ("split_phases", "no sum of products that slides", whole, lambda x: ("P",)),
     ("flatten", "all be dimensions of P, or all be reduced", whole, lambda x: (x.s.axes("P")[1:],)),
     ("mask_gather", "one index that comes from a tensor", whole, lambda x: ("P", "C")),

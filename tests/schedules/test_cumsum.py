@@ -114,9 +114,9 @@ def test_sums_along_two_axes_share_a_kernel_only_if_they_fit(execute, axes):
     assert_matches(execute(by_rule(op), x), x.cumsum(axes[0]).cumsum(axes[1]))
 
 
-def test_one_long_row_is_shared_among_blocks():
-    s = by_rule(cumsum(1, 2**26))
-    assert launches_of(s)[-1].unit.clusters.high >= 2**13 and workspace_of(s) < 4 * 2**26 / 200
+def test_a_row_too_long_for_look_back_is_still_shared_among_blocks():
+    s = by_rule(cumsum(1, 2**29))
+    assert launches_of(s)[-1].unit.clusters.high >= 2**13 and workspace_of(s) < 4 * 2**29 / 200
 
 
 @pytest.mark.parametrize(

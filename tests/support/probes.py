@@ -14,6 +14,8 @@ _SCALED = "tcgen05.mma.cta_group::1.kind::{}.block_scale.block{} [r], d, d, r, [
 PROBES = {
     "threads": "ld.global.b32 r, [d]; st.global.b32 [d+4], r;",
     "warp scan": "shfl.sync.bfly.b32 r, r, 1, 31, 0xffffffff;",
+    "publish": "atom.relaxed.gpu.global.add.u32 r, [d], r; st.relaxed.gpu.global.b64 [d], d;",
+    "look-back": "ld.relaxed.gpu.global.b64 d, [d];",
     "red": "red.global.add.f32 [d], r; red.global.add.f64 [d], d; red.global.max.s64 [d], d;",
     "vector red": "red.global.add.v4.f32 [d], {r,s,t,u};",
     "cp.async": "cp.async.cg.shared.global [r], [d], 16, r; cp.async.commit_group; cp.async.wait_group 0;",

@@ -1,6 +1,7 @@
 """Every instruction that an operation can become."""
 
 from tilesched.arch.common.atomics import RED
+from tilesched.arch.common.look_back import LOOK_BACK, PUBLISH
 from tilesched.arch.common.scans import WARP_SCAN
 from tilesched.arch.common.threads import THREADS
 from tilesched.arch.instruction import Instruction, Unfit
@@ -48,6 +49,8 @@ CATALOGUE = {
         MULTIMEM,
         FABRIC,
         WARP_SCAN,
+        PUBLISH,
+        LOOK_BACK,
         RED,
         THREADS,
     )

@@ -86,7 +86,7 @@ class Builder:
             for var in program.parameters:
                 self.parameter(var)
             self.enter(program)
-            with T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}):
+            with T.attr({"tirx.launch_bounds_min_blocks_per_sm": program.resident}):
                 self.name(BLOCK, self.block(program))
                 self.name(THREAD, T.thread_id([program.threads]))
                 if program.shared_bytes:

@@ -49,6 +49,8 @@ def _pieces(program: Program, node: Statement, values: Values, boxes: dict[str, 
         for op, path in writers:
             window = written_window(op, program.by_name[op.name], path[1:])
             needed |= _overlaps(window, boxes[op.name], {**values, node.var: iterations})
+        if any(_looks_back(op, node) for op, _ in operations(node.body)):
+            needed = np.logical_or.accumulate(needed[::-1])[::-1]
         for i in iterations[needed].tolist():
             if len(node.body) == 1:
                 yield from _pieces(program, node.body[0], {**values, node.var: i}, boxes)
@@ -56,6 +58,12 @@ def _pieces(program: Program, node: Statement, values: Values, boxes: dict[str, 
                 yield node.body, {**values, node.var: i}
     else:
         yield (node,), values
+
+
+def _looks_back(op: Operation, loop: For) -> bool:
+    """Whether `op` reduces what the earlier iterations of `loop` have written."""
+    is_over_iterations = any(axis.size is loop.var for axis in op.reduced)
+    return is_over_iterations and any(x.name in op.sources for x, _ in operations(loop.body))
 
 
 def _narrowed(axis: Axis, span: range, values: Values) -> Axis:

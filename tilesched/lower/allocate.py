@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilesched.arch.common.look_back import TICKET_BYTES
 from tilesched.arch.frame import BARRIER_BYTES, TMEM_ADDRESS_BYTES
 from tilesched.arch.sm100.launch_control import RESPONSE_BYTES, STAGES
 from tilesched.errors import ScheduleError
@@ -26,6 +27,8 @@ def allocate(unit: Unit) -> Unit:
     for channel in (*unit.channels, *filter(None, [responses])):
         if channel.full_arrivals:
             offsets[channel], end = end, end + 2 * channel.stages * BARRIER_BYTES
+    if unit.tickets:
+        offsets[unit.tickets], end = end, end + TICKET_BYTES
     end += TMEM_ADDRESS_BYTES if unit.tmem_columns else 0
     if end > unit.target.most_shared_bytes:
         parts = listing([f"{name} ({size:,})" for name, size in sizes.items()])

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from tilesched.arch.catalogue import instruction_of
-from tilesched.arch.target import THREAD_REGISTERS, WARPGROUP, WORKING_REGISTERS, launch_registers
+from tilesched.arch.target import REGISTER_FILE, THREAD_REGISTERS, WARPGROUP, WORKING_REGISTERS, launch_registers
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import TRUE
 from tilesched.ir.lowered.layout import WARP_SIZE
@@ -13,10 +13,27 @@ from tilesched.ir.program import Role
 from tilesched.ir.text import listing, unique
 from tilesched.lower.unit import Unit
 
+_BESIDE_TILES = 30  # the registers that a thread needs to scan its tiles and to poll
+_GRANULE = 8  # a thread gets a multiple of so many registers
+_MOST_RESIDENT = 8
+
 
 def budget_registers(unit: Unit) -> Unit:
     unit = _padded(unit)
     return replace(unit, budgets=_budgets(unit))
+
+
+def resident_blocks(unit: Unit) -> int:
+    """The launch bound. Blocks that wait for others hide that only if several share an SM, and ptxas would not allow
+    for that by itself."""
+    if not unit.tickets or unit.budgets:
+        return 1
+    tasks, live = unit.tasks, 0
+    for n in range(len(tasks)):
+        names = {task.name for task in tasks[:n]} & {source for task in tasks[n:] for source in task.sources}
+        live = max(live, sum(map(unit.storage.words, names & unit.storage.registers.keys())))
+    needed = -(-(live + _BESIDE_TILES) // _GRANULE) * _GRANULE * unit.warps * WARP_SIZE
+    return min(max(REGISTER_FILE // needed, 1), _MOST_RESIDENT)
 
 
 def _padded(unit: Unit) -> Unit:

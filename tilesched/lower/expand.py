@@ -5,6 +5,7 @@ from functools import partial, reduce
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.common.lanes import any_lane, assign_uniform
+from tilesched.arch.common.look_back import take_ticket
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.frame import TmemUse, emit_block_signal
 from tilesched.arch.signals import Signals
@@ -17,9 +18,21 @@ from tilesched.ir.expr import TRUE, Expr, Var, call, cast, equal, less
 from tilesched.ir.lowered.layout import LANE, WARP_SIZE
 from tilesched.ir.lowered.sync import Signal
 from tilesched.ir.lowered.task import IfAny, Task
-from tilesched.ir.lowered.thread import BLOCK, ELECTED, THREAD, Branch, Code, ThreadProgram, u32, variables_of
+from tilesched.ir.lowered.thread import (
+    BLOCK,
+    ELECTED,
+    SHARED,
+    THREAD,
+    TICKET,
+    Branch,
+    Code,
+    ThreadProgram,
+    u32,
+    variables_of,
+)
 from tilesched.ir.program import Alloc, Body, For, If, Let, Role, descend
 from tilesched.ir.rewrite import substitute
+from tilesched.lower.budgets import resident_blocks
 from tilesched.lower.grid import MOST_TILES
 from tilesched.lower.l2_prefetch import prefetch_to_l2
 from tilesched.lower.tuples import split_tuples
@@ -61,6 +74,10 @@ def expand(unit: Unit) -> Lowered:
     if unit.target.supports("dependent launch"):
         prefetch_to_l2(unit, code, arguments, warp)
         start.await_previous_kernel(code)
+    if unit.tickets:
+        code.add(
+            Let(TICKET, take_ticket(code, unit.storage.buffers[unit.tickets], SHARED + unit.offsets[unit.tickets]))
+        )
     code.statements += roles
     _block_signals(unit, code, unit.epilogue)
     if any(is_tuple(x.dtype) for task in unit.tasks for x in (task.target, *task.reads)):
@@ -81,6 +98,7 @@ def expand(unit: Unit) -> Lowered:
         unit.shared_bytes,
         bool(unit.budgets),
         tuple(code.statements),
+        resident_blocks(unit),
     )
     return Lowered(unit, program, made, arguments.guards)
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import cache
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.look_back import publishes
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import Const, Expr, Load, Sum, Var, at_most, equal, minimum, product, select
 from tilesched.ir.lowered.task import Task
-from tilesched.ir.lowered.thread import BLOCK, BLOCKS
+from tilesched.ir.lowered.thread import BLOCK, BLOCKS, TICKET
 from tilesched.ir.program import Body, For, Let, Statement, descend, transform
 from tilesched.ir.rewrite import loads, with_children
 from tilesched.lower.unit import Unit, tasks_in
@@ -44,16 +45,22 @@ def map_to_grid(unit: Unit) -> Unit:
     counted = [replace(loop, stop=counts.get(loop.var, loop.stop)) for loop in blocks]
     body = (*position(counted, tile), *body)
     persistent = any(loop.persistent for loop in blocks)
+    tickets = next((task.name for task in unit.tasks if publishes(task)), None)
+    if tickets and (persistent or counts or cluster or any(loop.band for loop in blocks)):
+        raise ScheduleError(
+            f"build: tiles wait for the earlier ones' {tickets}, so blocks must take one each, in order. "
+            "Leave out persist, cluster, rasterize and segment."
+        )
     body = (
         (For(body, tile, product(loop.stop for loop in counted), BLOCK // size, BLOCKS // size, "block"),)
         if persistent or counts  # the grid is as large as a count can be, so some blocks may have no tile
-        else (Let(tile, BLOCK // size), *body)
+        else (Let(tile, TICKET if tickets else BLOCK // size), *body)
     )
     extents = list(cluster.values())
     lets = [Let(var, BLOCK // math.prod(extents[n + 1 :]) % extents[n]) for n, var in enumerate(cluster)]
     lets += [Let(counts[loop.var], loop.stop) for loop in blocks if loop.var in counts]
     steals = any(loop.dynamic for loop in blocks)
-    unit = replace(unit, persistent=persistent and not steals, steals=steals)
+    unit = replace(unit, persistent=persistent and not steals, steals=steals, tickets=tickets)
     return replace(unit, body=(*lets, *body), cluster=cluster, clusters=tiles)
 
 

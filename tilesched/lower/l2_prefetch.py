@@ -39,10 +39,14 @@ def prefetch_to_l2(unit: Unit, code: Code, arguments: Arguments, warp: Expr) -> 
 
 
 def _first_copies(unit: Unit, role: str) -> Body:
-    """The first loads of a producer role, without synchronisation; empty if their addresses depend on a tensor."""
+    """The first loads of a producer role, without synchronisation; empty if their addresses depend on memory."""
     stream = unit.streams[role]
     tasks = tasks_in(stream)
-    if not tasks or not all(instruction_of(task).l2_prefetch and len(task.reads) == 1 for task in tasks):
+    if (
+        unit.tickets
+        or not tasks
+        or not all(instruction_of(task).l2_prefetch and len(task.reads) == 1 for task in tasks)
+    ):
         return ()
     for node, _ in descend(stream):
         computed = node.value if isinstance(node, Let) else node.stop if isinstance(node, For) else ZERO

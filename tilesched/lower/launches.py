@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.look_back import LOOK_BACK, publishes
 from tilesched.arch.formats import formats_of
 from tilesched.arch.signals import NAMED_BARRIERS
 from tilesched.arch.site import Storage
@@ -77,16 +78,16 @@ def _units(program: Program, target: Target, name: str, body: list[Statement], i
 
 def _fills(program: Program, target: Target, name: str, body: list[Statement], across_chunks: bool) -> list[Unit]:
     scatters = (op for op, _ in operations(body) if op.store and op.is_atomic and bool(op.store.chunk) == across_chunks)
-    fills = (_initial_fill(program, op) for op in scatters if not op.is_remote)
+    entries = (op for op, _ in operations(body) if publishes(op) and not across_chunks)
+    fills = (_initial_fill(program, op) for op in (*scatters, *entries) if not op.is_remote)
     return [_unit(fill, target, fill.body, f"{name}_fill", True) for fill in fills]
 
 
 def _initial_fill(program: Program, op: Operation) -> Program:
-    """The launch before a scatter, which sets all of its result to the combiner's identity."""
-    assert op.store and op.store.combiner
+    """The launch before a scatter, which sets its result to the combiner's identity, or that which zeroes flags."""
     buffer, room = program.by_name[op.name], _FILLED
     axes = tuple(whole_axis(f"i{d}", ZERO, extent) for d, extent in enumerate(buffer.shape))
-    value = cast(buffer.dtype, identity(op.store.combiner, buffer.dtype))
+    value = cast(buffer.dtype, identity((op.store and op.store.combiner) or "add", buffer.dtype))
     fill, factors = Program(program.signature, (buffer,), (Operation(op.name, axes, value),)), []
     for extent in reversed(buffer.shape):
         factors.append(max(min(extent.high, room), 1))
@@ -100,7 +101,8 @@ def _initial_fill(program: Program, op: Operation) -> Program:
 def _unit(program: Program, target: Target, body: Body, name: str, is_one_of_several: bool) -> Unit:
     ops = {op.name: program.operations[op.name] for op, _ in operations(body)}
     for op in ops.values():
-        if through := [source for source in op.sources if source in ops and program.by_name[source].memory == "global"]:
+        stored = (source for source in op.sources if source in ops and program.by_name[source].memory == "global")
+        if through := [source for source in stored if instruction_of(op) is not LOOK_BACK]:
             raise ScheduleError(
                 f"build: {op.name} reads {listing(through)} from global memory in the launch that writes it. "
                 "Use compute_at."

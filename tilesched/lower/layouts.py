@@ -6,6 +6,7 @@ import operator
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.look_back import LOOK_BACK
 from tilesched.arch.common.vectors import common_width
 from tilesched.arch.target import THREAD_REGISTERS
 from tilesched.errors import ScheduleError
@@ -213,6 +214,8 @@ class _Inference:
         if dictated := self.dictated(task):
             for access in (x for x in self.in_registers(task) if task.scan and not self.agrees(task, dictated[0], x)):
                 return self.convert(task, access)
+            if instruction_of(task) is LOOK_BACK and (part := dictated[0].warp_part([len(task.spatial)])) is not ZERO:
+                return self.across_warps(task, dictated[0], part)
             return [replace(task, layout=dictated[0])]
         accesses = self.in_registers(task)
         if not accesses:
@@ -250,9 +253,8 @@ class _Inference:
         slot = Load(name, (var, *map(task.index, task.spatial)), dtype)
         own = RegisterLayout(layout.warps, (part, *layout.thread), tuple((0, *r) for r in layout.registers))
         first = replace(task, name=name, axes=(parts, *task.axes), target=slot, fresh=TRUE, layout=own)
-        second = replace(
-            task, axes=(*task.spatial, replace(parts, reduced=True)), value=cast(arithmetic_type(dtype), slot)
-        )
+        axes, value = (*task.spatial, replace(parts, reduced=True)), cast(arithmetic_type(dtype), slot)
+        second = replace(task, axes=axes, value=value, instruction=None)
         return [Alloc(name, (ZERO,) * len(shape), extents), first, *self.resolve(second)]
 
     def convert(self, task: Task, access: Load) -> list[Statement]:

@@ -37,6 +37,8 @@ class Unit:
     steals: bool = False
     """Clusters take over those that have not started, through the ring `responses`."""
     responses: Channel | None = None
+    tickets: str | None = None
+    """Tiles wait for earlier ones, so blocks take their numbers from a counter, at the end of this buffer."""
     paired: bool = False
     """Whether the last cluster loop forms CTA pairs for 2-CTA MMA."""
 

@@ -9,6 +9,7 @@ from tilesched.ir.expr import ONE, ZERO, Expr, Load, Var, as_int, const, divides
 from tilesched.ir.program import Buffer, Operation, Program
 from tilesched.ir.regions import launch_extent
 from tilesched.ir.rewrite import loads, rewrite_loads, substitute
+from tilesched.ir.scans.folds import scan_of
 from tilesched.ir.text import show, unique
 from tilesched.schedule.handles import Refusal, Stage, StageAxis, check_count
 
@@ -42,6 +43,8 @@ def gather(program: Program, stage: Stage, reader: Stage, place: int | None = No
             extent = next((program.by_name[x.buffer].shape[0] for x in loads(access) if x.indices == (axis.var,)), None)
         if extent is None and axis.start is ZERO and not loads(axis.size) and axis.size.variables <= fixed:
             extent = const(axis.size.high)
+        if extent is None and axis.reduced and (scan := scan_of(op)):
+            extent = scan.count
         if extent is None:
             raise Refusal(f"no bound on {axis.var.name} is known at the launch.")
         axes.append(whole_axis(axis.var.name, ZERO, extent))

@@ -53,7 +53,7 @@ from tilesched.schedule.arguments import (
     plain,
 )
 from tilesched.schedule.handles import Loop, Refusal, Stage, StageAxis
-from tilesched.schedule.scans import carrying, chunked_scans
+from tilesched.schedule.scans import carrying, chunked_scans, looking_back
 from tilesched.schedule.targets import resolve_target
 from tilesched.schedule.trace import Step, Trace, decode
 
@@ -68,7 +68,7 @@ PRIMITIVES = frozenset(
     "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment "
     "gather pack split_operand align unflatten mask_gather recompute materialize begin_kernel end_kernel "
     "scatter compute_before reuse chunk sign_magnitude polynomial_exp store_across flatten restrict "
-    "chunk_scan carry split_phases".split()
+    "chunk_scan carry look_back split_phases".split()
 )
 
 
@@ -482,6 +482,14 @@ class Schedule:
         """
         return self._apply(carrying.carry, self._stage("carry", stage), as_loop("carry", loop))
 
+    def look_back(self, stage: StageLike, loop: Loop) -> None:
+        """Decoupled look-back: let blocks share a cumulative sum in one pass, with a tile of its steps for each
+        iteration of `loop`, which can then be bound.
+
+        Each tile publishes its total, and waits for those of all earlier tiles. A backward scan reverses the loop.
+        """
+        self._apply(looking_back.look_back, self._stage("look_back", stage), as_loop("look_back", loop))
+
     def relax_maximum(self, stage: StageLike, factor: float) -> None:
         """Lazy rescale: rescale this maximum's online sums only once their terms have grown `factor` times."""
         self._apply(lazy_rescale.relax_maximum, self._stage("relax_maximum", stage), plain(factor))
@@ -544,6 +552,9 @@ class Schedule:
         before, after = map(carrying.steps_of_states, (self.program, outcome[0]))
         if primitive.__name__ not in ("carry", "begin_kernel", "end_kernel") and before != after:
             raise Refusal(f"the steps of {listing(list(before))}, a carried state, must stay as they are.")
+        before, after = map(looking_back.look_backs, (self.program, outcome[0]))
+        if primitive.__name__ not in ("begin_kernel", "end_kernel") and any(after.get(x) != before[x] for x in before):
+            raise Refusal(f"{listing(list(before))} pass totals from tile to tile, and must stay as they are.")
         return outcome
 
 

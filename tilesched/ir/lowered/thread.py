@@ -63,10 +63,14 @@ class ThreadProgram:
     exclusive: bool
     """The kernel uses `setmaxnreg`, so it must launch with all the registers that one block per SM can have."""
     body: Body
+    resident: int = 1
+    """So many blocks must fit an SM's registers."""
 
 
 BLOCK = Var("block", "hardware", INDEX, 0, 2**31 - 1)
 BLOCKS = Var("blocks", "hardware", INDEX, 1, 2**31 - 1)
+TICKET = Var("ticket", "hardware", INDEX, 0, 2**31 - 1)
+"""How many blocks of the launch have started before this one."""
 THREAD = Var("thread", "hardware", INDEX, 0, 1023)
 SHARED = Var("shared", "hardware", INDEX, 0, 2**29)
 """The address of the block's shared memory, aligned to 1024 bytes."""

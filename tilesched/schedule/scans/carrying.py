@@ -38,6 +38,17 @@ def steps_of_states(program: Program) -> dict[str, object]:
     }
 
 
+def in_order_of_steps(program: Program, scan: Scan, handle: Loop) -> tuple[Program, Expr]:
+    """Reverse the loop of a backward scan. Also returns the original iteration that each new one stands for."""
+    loop = handle.find(program)
+    if not (scan.backward and loop.var.high):
+        return program, loop.var
+    if carried := [x.name for x, _ in operations(loop.body) if x.is_carried_by(loop)]:
+        raise Refusal(f"{handle.name} cannot be reversed, since it carries {carried[0]}.")
+    step = maximum(loop.stop - 1 - loop.var, 0)
+    return program.replaced(loop, replace(loop, body=assign(loop.body, {loop.var: step}))), step
+
+
 def carry(program: Program, stage: Stage, handle: Loop) -> tuple[Program, Stage]:
     op, buffer, loop = unplaced(program, stage.operation(program)), stage.buffer(program), handle.find(program)
     scan = scan_of(op)
@@ -48,13 +59,8 @@ def carry(program: Program, stage: Stage, handle: Loop) -> tuple[Program, Stage]
         raise Refusal(f"{handle.name} must be a serial loop over the {show(scan.count)} steps of {op.name}.")
     if not any(op.name in reader.sources for reader, _ in operations(loop.body)):
         raise Refusal(f"nothing in {handle.name} reads {op.name}. Put its readers there first, with compute_at.")
-    step: Expr = loop.var
-    if scan.backward and loop.var.high:
-        if carried := [x.name for x, _ in operations(loop.body) if x.is_carried_by(loop)]:
-            raise Refusal(f"{handle.name} cannot be reversed, since it carries {carried[0]}.")
-        step = maximum(loop.stop - 1 - loop.var, 0)
-        program = program.replaced(loop, loop := replace(loop, body=assign(loop.body, {loop.var: step})))
-    scope, readers = program.path_to(loop)[:-1], [reader.name for reader in program.readers(op.name)]
+    program, step = in_order_of_steps(program, scan, handle)
+    scope, readers = program.path_to(handle.find(program))[:-1], [reader.name for reader in program.readers(op.name)]
     for name in readers:
         program = program.replaced(
             old := program.operations[name], _reading_state(program, old, scan, handle.find(program), step)
