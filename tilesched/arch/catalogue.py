@@ -70,7 +70,7 @@ def offered(target: Target) -> list[Instruction]:
 def select_instruction(name: str, op: Operation, program: Program, target: Target) -> Instruction:
     """The entry that does `op`, among those with the given name or feature."""
     named = [e for e in CATALOGUE.values() if name in (e.name, e.feature) and e.suits is None]
-    if not (here := [entry for entry in named if entry in offered(target)]):
+    if not (here := [entry for entry in named if target.supports(entry.requirement)]):
         features = ", ".join(dict.fromkeys(e.feature for e in offered(target) if e.suits is None))
         raise Unfit(f"{target} has no instruction {name!r} to choose{_elsewhere(named)}. It has: {features}.")
     if op.is_remote != (here[0] in (MULTIMEM, FABRIC)):

@@ -95,14 +95,23 @@ def _record(fields: list[Any], dtype: np.dtype[Any]) -> Any:
 
 
 def evaluate(e: Expr, values: Mapping[Var, Any], read: Reader | None = None, exact: bool = False) -> Any:
-    done: dict[Expr, Any] = {}
+    return _Evaluation(values, read, exact).visit(e)
 
-    def visit(node: Expr) -> Any:
-        if node not in done:
-            done[node] = compute(node)
-        return done[node]
 
-    def compute(node: Expr) -> Any:
+class _Evaluation:
+    """Not closures: recursive ones are a reference cycle, which keeps every intermediate array until the GC runs."""
+
+    def __init__(self, values: Mapping[Var, Any], read: Reader | None, exact: bool) -> None:
+        self._values, self._read, self._exact = values, read, exact
+        self._done: dict[Expr, Any] = {}
+
+    def visit(self, node: Expr) -> Any:
+        if node not in self._done:
+            self._done[node] = self._compute(node)
+        return self._done[node]
+
+    def _compute(self, node: Expr) -> Any:
+        visit, values, read, exact = self.visit, self._values, self._read, self._exact
         match node:
             case Const(_, dtype) if is_tuple(dtype):
                 return np.zeros((), held_as(dtype, exact))
@@ -125,5 +134,3 @@ def evaluate(e: Expr, values: Mapping[Var, Any], read: Reader | None = None, exa
                 return (OPERATORS.get(op) or FUNCTIONS[op])(*map(visit, args))
         assert isinstance(node, Load) and read is not None
         return read(node, [visit(index) for index in node.indices])
-
-    return visit(e)

@@ -152,7 +152,14 @@ class Load(Expr):
         return self.indices
 
 
+@lru_cache(1 << 12)
+def _index(value: int) -> Const:
+    return Const(value, INDEX)
+
+
 def const(value: float, dtype: str = INDEX) -> Const:
+    if dtype == INDEX:
+        return _index(int(value))
     if dtype == "float32" and math.isfinite(value):
         overflows = abs(value) >= 2.0**128 - 2.0**103
         value = math.copysign(math.inf, value) if overflows else struct.unpack("f", struct.pack("f", value))[0]

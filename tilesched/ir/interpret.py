@@ -95,7 +95,7 @@ class _Machine:
         local = [np.asarray(index) - at for index, at in zip(indices, tile.origin, strict=True)]
         if tile.data.size == 0:
             return np.full(np.broadcast_shapes(*(index.shape for index in local)), nothing)
-        clipped = [np.clip(index, 0, n - 1) for index, n in zip(local, tile.data.shape, strict=True)]
+        clipped = [np.minimum(np.maximum(index, 0), n - 1) for index, n in zip(local, tile.data.shape, strict=True)]
         data = np.asarray(tile.data[tuple(clipped)]).astype(dtype)
         for index, inside in zip(local, clipped, strict=True):
             if (outside := index != inside).any():

@@ -20,8 +20,12 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             yield node
         elif node not in seen:
             seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+            if children := node.children:
+                stack.append((node, True))
+                for child in reversed(children):
+                    stack.append((child, False))
+            else:
+                yield node
 
 
 @lru_cache(1 << 12)
@@ -81,18 +85,18 @@ def rewrite_loads(e: Expr, change: Callable[[Load], Expr | None]) -> Expr:
 
 
 def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
-    done: dict[Expr, Expr] = {}
+    return _substituted(e, values, {})
 
-    def visit(node: Expr) -> Expr:
-        if node.variables.isdisjoint(values):
-            return node
-        if isinstance(node, Var):
-            return values[node]
-        if node not in done:
-            done[node] = with_children(node, [visit(child) for child in node.children])
-        return done[node]
 
-    return visit(e)
+def _substituted(e: Expr, values: Mapping[Var, Expr], done: dict[Expr, Expr]) -> Expr:
+    """Not a closure: a recursive one is a reference cycle, and this is called often enough to keep the GC busy."""
+    if isinstance(e, Var):
+        return values.get(e, e)
+    if e.variables.isdisjoint(values):
+        return e
+    if e not in done:
+        done[e] = with_children(e, [_substituted(child, values, done) for child in e.children])
+    return done[e]
 
 
 def replaced(e: Expr, changes: Mapping[Expr, Expr]) -> Expr:
