@@ -57,7 +57,7 @@ class Search:
     def _best(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
         new = [candidate for candidate in candidates if candidate not in self._times]
         self._times.update(zip(new, self.model.predict(new), strict=True))
-        left, chosen, crowd = list(candidates), [], Counter[Choices]()
+        chosen, crowd = list[Candidate](), Counter[Choices]()
         tried = Counter(prefix for choices in self.taken for prefix in {choices[:n] for n in _DIVERSITY_PENALTY})
 
         def penalised(c: Candidate) -> float:
@@ -67,11 +67,15 @@ class Search:
             )
             return self._times[c] * (1 + sum(cost * count for cost, count in alike))
 
-        for _ in range(min(count, len(left))):
-            best = min(left, key=penalised)
-            crowd.update({best.choices[:n] for n in _DIVERSITY_PENALTY})
-            chosen.append(best)
-            left.remove(best)
+        # Penalties only grow, so the first in the queue is the best if its own is up to date.
+        queue = sorted((penalised(c), position) for position, c in enumerate(candidates))
+        while queue and len(chosen) < count:
+            seconds, position = heapq.heappop(queue)
+            if (now := penalised(best := candidates[position])) > seconds:
+                heapq.heappush(queue, (now, position))
+            else:
+                crowd.update({best.choices[:n] for n in _DIVERSITY_PENALTY})
+                chosen.append(best)
         return chosen
 
     def _first_pass(self, until: int) -> None:
