@@ -22,6 +22,10 @@ def pytest_configure(config):
         config.pluginmanager.register(evidence.Recorder(PATH))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # full collections need not walk the modules and the tests' records
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     evidence.noted.clear()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tests.emulator.memory import Fault, Region, require
-from tests.emulator.scalars import ALL, LANES
+from tests.emulator.scalars import ALL, DEPENDENTS, LANES
 from tests.emulator.tmem import TensorMemory
 from tilesched.ir.lowered.thread import BLOCK, BLOCKS, ELECTED, SHARED, THREAD
 
@@ -22,6 +22,7 @@ class Warp:
     def __init__(self, cluster, block, number, values):
         self.cluster, self.block, self.number = cluster, block, number
         self.values = values | {THREAD: LANES + 32 * number, SHARED: block.shared.base, ELECTED: LANES == 0}
+        self.values[DEPENDENTS] = defaultdict(list)
         self.uncommitted, self.groups = defaultdict(list), defaultdict(list)
         self.cluster_phase, self.collected, self.polls = None, {}, defaultdict(int)
 
@@ -80,6 +81,8 @@ class Cluster:
             else:
                 warp.leave()
         require(not self.transfers, "the cluster ends while a TMA load or a tcgen05.commit is in flight")
+        for warp in self.warps:  # they are in a cycle with the cluster, so their registers would wait for the GC
+            warp.values.clear()
 
     def _land(self, waiting):
         if not self.transfers:

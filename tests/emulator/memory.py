@@ -24,10 +24,12 @@ class Region:
 
     def _index(self, addresses, width, span):
         offsets = addresses - self.base
-        if offsets.size and (offsets.min() < 0 or offsets.max() + span > self.size):
+        bits = int(np.bitwise_or.reduce(offsets, None))  # has the sign of the least, and is at least the greatest
+        if offsets.size and (bits < 0 or (bits + span > self.size and offsets.max() + span > self.size)):
             raise Fault(f"bytes {offsets.min()} to {offsets.max() + span} lie outside the {self.size} of {self.name}")
-        require(not (offsets % span).any(), f"an access of {span} bytes to {self.name} is misaligned")
-        return offsets // width
+        if bits % span:  # a power of two
+            raise Fault(f"an access of {span} bytes to {self.name} is misaligned")
+        return offsets >> width.bit_length() - 1
 
     def read(self, addresses, width, span=None):
         """Words of `width` bytes. Each starts a vector of `span` bytes, which must be aligned as a whole."""

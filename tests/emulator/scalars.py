@@ -14,6 +14,8 @@ from tilesched.ir.expr import Call, Const, Expr, Load, Sum, Var, linear
 
 LANES = np.arange(32)
 ALL = np.ones(32, bool)
+DEPENDENTS = object()
+"""In a warp's values, the key of the remembered expressions that read each variable."""
 
 
 def is_vector(value):
@@ -71,8 +73,36 @@ def writer(register):
     return lambda values, value, mask: values[name].put(index, value, mask)
 
 
+def define(values, var, value):
+    """Set a variable, and forget what was computed from its last value."""
+    values[var] = value
+    for e in values[DEPENDENTS].pop(var, ()):
+        values.pop(e, None)
+
+
 @lru_cache(1 << 16)
 def reader(e):
+    """What reads no register is computed once, until one of its variables changes."""
+    compute = _reader(e)
+    if not isinstance(e, Sum | Call) or _reads_registers(e):
+        return compute
+
+    def remembered(values):
+        if (value := values.get(e)) is None:
+            value = values[e] = compute(values)
+            for var in e.variables:
+                values[DEPENDENTS][var].append(e)
+        return value
+
+    return remembered
+
+
+@lru_cache(1 << 16)
+def _reads_registers(e):
+    return isinstance(e, Load) or any(map(_reads_registers, e.children))
+
+
+def _reader(e):
     match e:
         case Const(value, dtype):
             constant = np.dtype(dtype).type(value) if is_float(dtype) else value
@@ -81,6 +111,8 @@ def reader(e):
             return lambda values: values[e]
         case Load(name, (Const(index),)):
             return lambda values: values[name][index]
+        case Sum(terms, offset) if offset and len(terms) > 1:  # a thread's elements often differ only in the offset
+            return _sum([(reader(Sum(terms, 0)), 1)], offset)
         case Sum(terms, offset):
             return _sum([(reader(term), factor) for term, factor in terms], offset)
         case Call("lt" | "eq" | "min" | "max" | "floordiv" | "mod", args) if any(map(_exceeds_int64, args)):

@@ -17,7 +17,7 @@ from tests.emulator import (  # noqa: F401 (each adds to the table)
     wgmma,
 )
 from tests.emulator.memory import Fault
-from tests.emulator.scalars import RegisterArray, is_vector, poison, reader, writer
+from tests.emulator.scalars import RegisterArray, define, is_vector, poison, reader, writer
 from tests.emulator.table import step_of
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.expr import Var
@@ -76,7 +76,7 @@ def _define(warp, var: Var, value, mask):
         if least < var.least or greatest > var.greatest:
             raise Fault(f"{var.name} is {least} to {greatest}, outside its range of {var.least} to {var.greatest}")
         value = least if least == greatest else value
-    warp.values[var] = value
+    define(warp.values, var, value)
 
 
 def _narrowed(mask, condition):
