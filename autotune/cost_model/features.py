@@ -29,6 +29,7 @@ _UNKNOWN_EXTENT = 1024  # for an extent that is read from a tensor
 _LONGEST_KNOWN = 2**20
 _MOST_SIMULATED_TILES = 1 << 16
 _MINOR = 32
+_COST_OF_DRIFT = 0.1  # the share of a launch's time, for each tile's time by which blocks are apart
 _GATHER_OPERATIONS, _GATHER_WAIT = 16, 1000 * 128  # an element's address and bounds; a step's idle cycles, in all lanes
 _STEPS_A_TILE = 1  # the cost of a tile's prologue and epilogue, in mainloop iterations
 
@@ -151,7 +152,7 @@ class _FeatureCounter:
         self.pipelined = {path[-1].var for op, path in ops if path and instruction_of(op).kind}
         for loop in {loop.var: loop for _, path in ops for loop in path if loop not in self.grid}.values():
             if not loop.stop.variables.isdisjoint(x.var for x in self.grid) and not loads(loop.stop):
-                self.balance(loop)
+                self.balance(loop, any(self.staggering(op, path) for op, path in ops))
         p.delayed, p.in_turns = any(op.delayed_after for op, _ in ops), any(op.ping_pong for op, _ in ops)
         p.steps = 0
         for op, path in ops:
@@ -178,8 +179,11 @@ class _FeatureCounter:
         batches = math.prod(self.trips.get(var, 1) for var in loop.stop.variables)
         self.trips[loop.var] = int(rows) / step / max(batches, 1) + 0.5
 
-    def balance(self, loop: For) -> None:
-        """Set the load imbalance of tiles whose `loop` differs in length, assigning them to SMs round-robin."""
+    def balance(self, loop: For, is_staggered: bool) -> None:
+        """Set the load imbalance of tiles whose `loop` differs in length, assigning them to SMs round-robin.
+
+        Staggered blocks share a stream through L2 only while they keep pace, so their drift counts too.
+        """
         tiles, blocks = min(int(self.profile.tiles), _MOST_SIMULATED_TILES), self.device.sms
         if self.profile.cluster > 1 or not tiles:
             return
@@ -190,6 +194,9 @@ class _FeatureCounter:
         self.trips[loop.var] = float(work.mean()) - _STEPS_A_TILE
         busiest = np.bincount(np.arange(tiles) % blocks, work).max()
         self.profile.imbalance = float(busiest / (math.ceil(tiles / blocks) * work.mean()))
+        if is_staggered and tiles >= blocks:
+            ends = work[: tiles - tiles % blocks].reshape(-1, blocks).cumsum(0)
+            self.profile.imbalance *= 1 + _COST_OF_DRIFT * float(ends.std(1).mean() / work.mean())
 
     def count(self, op: Operation, path: Path) -> None:
         p, entry, result = self.profile, instruction_of(op), self.program.by_name[op.name]

@@ -37,33 +37,32 @@ def as_implicit_gemm(s: Schedule, given: str) -> str:
                 if in_phases and image.buffer in s.program.by_name:  # the phases only seem to slide over the weights
                     continue
                 if pixels := _own_axes(op, image, other) if in_phases else _pixels(op, image, other):
-                    name = _unfolded(trial, op, image, other, pixels)
-                    _store_in_rows(trial, name)
+                    name = _store_in_rows(trial, _unfolded(trial, op, image, other, pixels))
                     s.restore(trial)
                     return name
     return given
 
 
-def _store_in_rows(s: Schedule, name: str) -> None:
+def _store_in_rows(s: Schedule, name: str) -> str:
     """Channels first, a phase or a tap may be the result's last dimension, so a tile has no neighbours in memory.
 
-    It is then stored with the matmul's columns last, and another launch transposes it.
+    It is then stored with the matmul's columns last, and another launch transposes it. Returns the sum.
     """
     op = s.program.operations[name]
     matmul = contraction(op)
     wide = [axis for axis in op.spatial if axis.size.high > 1]
     tiled = [max(axes, key=lambda axis: axis.size.high) for axes in (matmul.m, matmul.n) if axes] if matmul else []
     if not tiled or not wide or wide[-1] in tiled:
-        return
-    last = max(tiled, key=op.spatial.index)
-    stage, column = op, op.spatial.index(last)
-    if len(readers := s.program.readers(name)) == 1 and not s.program.is_output(name) and not readers[0].combiner:
-        (reader,), reads = readers, readers[0].reads
-        index = reads[0].indices[column] if len(reads) == 1 else None
-        if own := [n for n, axis in enumerate(reader.axes) if axis.var is index]:  # it may round, and undo the phases
-            stage, (column,) = reader, own
-    order = sorted(range(len(stage.spatial)), key=lambda d: d == column)
-    s.materialize(s.permute(stage.name, order), "the rows of a tile are no rows of the result")
+        return name
+    columns = max(tiled, key=op.spatial.index)
+    total = stage = s.permute(name, sorted(range(len(op.spatial)), key=lambda d: op.spatial[d] == columns))
+    readers = s.program.readers(stage.name)
+    if len(readers) == 1 and len(readers[0].reads) == 1 and not readers[0].combiner:  # it rounds, or undoes the phases
+        is_last = [axis.var is readers[0].reads[0].indices[-1] for axis in readers[0].axes]
+        if any(is_last) and not s.program.is_output(name) and not readers[0].store:
+            stage = s.permute(readers[0].name, sorted(range(len(is_last)), key=is_last.__getitem__))
+    s.materialize(stage, "the rows of a tile are no rows of the result")
+    return total.name
 
 
 def as_stencil(s: Schedule, name: str) -> None:

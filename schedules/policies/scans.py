@@ -35,7 +35,7 @@ _RESIDENT_WARPS = 24
 _MOST_STAGES = 4
 _LARGEST_INPUT = 2**15  # bytes, of what threads read from a tensor in one step
 _ALIGNMENT_ROOM = 4096
-_LOOK_BACK_WARPS = {32: (8, 4), 16: (4, 8)}  # by the chunks in a tile
+_LOOK_BACK_WARPS = {32: (4, 8), 16: (4, 8)}  # by the chunks in a tile
 _MOST_TILES = 2**13  # of a row, since each reads the totals of all before it
 _LOOK_BACK_SECONDS = 4e-6  # the launch that zeroes the flags, and one tile's waiting
 

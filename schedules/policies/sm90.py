@@ -156,11 +156,10 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     names = [x.name for x in kernel.matmuls]
     # Issuing a TMA reduce stalls its warp for longer than the matmul beside it runs, so the producer gives up a warp.
     adds = [x.total for x in kernel.crossed if x.total and s.program.operations[x.total].instruction == "tma reduce"]
-    adds = adds if adds and s.choose("adder warp", [True, False]) else []
     s.specialize([*held, *streams], "loader", 1 if adds else 4, loader)
     s.specialize([*names[: len(kernel.mmas)], *passed, *staged, *kernel.results], "math", 4 * warpgroups, registers)
-    if adds:
-        s.specialize(adds, "adder", 1, loader)
+    for name in adds:
+        s.specialize(name, "adder", 1, loader)
     turns = [True, False] if delays[0] or len(names) == 2 else [False, True]
     turns = [False] if warpgroups == 1 or kernel.crossed or (footprint.has_terms and len(names) > 2) else turns
     delayed, ping_pong = s.choose("delay and turns", [(a, b) for a in delays for b in turns])
