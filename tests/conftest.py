@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from tests.emulator.launch import LOWERED
 from tests.support import BACKENDS, evidence
 from tilesched.arch.evidence import PATH
 from tilesched.codegen import toolchain
@@ -29,6 +30,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     evidence.noted.clear()
+    LOWERED.clear()  # this test may patch the compiler
     result = yield
     item.user_properties.append((evidence.PROPERTY, sorted(set(evidence.noted))))
     return result

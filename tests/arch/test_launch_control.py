@@ -32,6 +32,7 @@ def test_blocks_take_over_one_another(execute_or_simulate):
     check_matmul(execute_or_simulate, stealing(gemm(128, 7 * 16, 64), "sm_100a", columns=16))
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize(
     "target, choices",
     [

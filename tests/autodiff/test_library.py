@@ -62,7 +62,7 @@ def attention_case(name, length=40, dim=32, dtype="bfloat16", heads=4, **more):
     if name == "documents":
         arrays[-1] = np.arange(length, dtype="int32")[None] // 15
     if name == "alibi":
-        arrays[-1] = np.float32([0.5, 0.25, 0.125, 0.0625])
+        arrays[-1] = np.float32([0.5, 0.25, 0.125, 0.0625][:heads])
     return operator, partial(reference, OPTIONS[name]), arrays
 
 
@@ -81,7 +81,8 @@ def test_attention_saves_its_log_sum_exp_for_any_sizes_and_scale():
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_kernels_of_attention_err_at_most_twice_as_much_as_pytorch(name, target, execute):
-    for ours, theirs in errors_beside_pytorch(*attention_case(name, 136), by_rule_with(execute, target=target)):
+    case = attention_case(name, 136, heads=4 if name == "grouped" else 2)
+    for ours, theirs in errors_beside_pytorch(*case, by_rule_with(execute, target=target)):
         assert ours <= 2 * theirs
 
 
@@ -191,6 +192,7 @@ def test_rowwise(declare, function, execute):
     assert_gradients(operator, function, arrays, call=by_rule_with(execute))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "target"), [((300, 1024), "sm_90a"), ((1100, 264), "sm_80")])
 def test_the_backward_pass_of_a_norm_reads_its_inputs_once(shape, target, execute):
     arrays = normal_inputs(operator := layer_norm(*shape, "float32"))

@@ -26,18 +26,28 @@ class UnmetGuard(Exception):
     pass
 
 
+LOWERED = {}
+"""What the current test lowered last, by the program's identity. The entry keeps that program alive."""
+
+
+def lower_once(schedule):
+    """The completed program and its launches. A test that both inspects and runs a schedule lowers it once."""
+    if (key := (id(schedule.program), schedule.target.name)) not in LOWERED:
+        s = completed(schedule)
+        launches = lower(s.program, s.target, s.operator.name)
+        LOWERED.clear()
+        LOWERED[key] = schedule.program, s.program, launches
+    _, program, launches = LOWERED[key]
+    return program, list(launches)
+
+
 def emulate(schedule, /, *inputs, **scalars):
     """What `ts.build(schedule)(*inputs, **scalars)` returns, with the same fallback to the plain schedule."""
-
-    def attempt(s):
-        s = completed(s)
-        return run(s.program, lower(s.program, s.target, s.operator.name), *inputs, **scalars)
-
     try:
-        return attempt(schedule)
+        return run(*lower_once(schedule), *inputs, **scalars)
     except UnmetGuard:
         schedule_plainly(plain := Schedule(schedule.operator, schedule.target))
-        return attempt(plain)
+        return run(*lower_once(plain), *inputs, **scalars)
 
 
 def run(program, launches, /, *inputs, memory=None, located=(), **scalars):

@@ -36,7 +36,8 @@ class Region:
         return self._views[width][self._index(addresses, width, span or width)]
 
     def write(self, addresses, width, words, span=None):
-        require(self.writable, f"the input {self.name} is written")
+        if not self.writable:
+            raise Fault(f"the input {self.name} is written")
         self._views[width][self._index(addresses, width, span or width)] = words
 
 
@@ -55,7 +56,8 @@ class GlobalMemory:
 
     def at(self, address):
         number = (int(address) + 2 ** (_REGION_BITS - 1)) >> _REGION_BITS
-        require(number in self.regions, f"{int(address):#x} is near no tensor")
+        if number not in self.regions:
+            raise Fault(f"{int(address):#x} is near no tensor")
         return self.regions[number]
 
 

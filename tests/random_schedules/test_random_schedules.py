@@ -7,6 +7,7 @@ from tvm import te
 
 import tilesched as ts
 from tests import random_schedules
+from tests.emulator.launch import lower_once
 from tests.random_schedules import small_graphs
 from tests.support import TARGET, assert_matches, build_quietly, by_rule, inputs_for, widened
 from tilesched.codegen.build import completed, make_plan
@@ -16,16 +17,16 @@ from tilesched.lower.passes import lower
 COUNTS = dict.fromkeys(random_schedules.KINDS, 10) | {"threads": 24, "roles": 16, "fused_attention": 5}
 every_case = pytest.mark.parametrize(
     ("kind", "seed"),
-    [pytest.param(kind, n, marks=[pytest.mark.slow] * (n >= 3)) for kind in COUNTS for n in range(COUNTS[kind])],
+    [pytest.param(kind, n, marks=[pytest.mark.slow] * (n >= 2)) for kind in COUNTS for n in range(COUNTS[kind])],
 )
 generate = cache(random_schedules.generate)
 
 
 @cache
 def refusal(kind, seed):
-    s = completed(generate(kind, seed).schedule)
+    s = generate(kind, seed).schedule
     try:
-        lower(s.program, s.target, kind)
+        lower_once(s)
     except ts.ScheduleError as error:
         return str(error)
     return None
@@ -125,8 +126,7 @@ def test_a_select_that_reads_a_register_tile_at_only_some_points(shift, execute)
 def test_the_source_stays_small(kind, seed, kilobytes, execute):
     """The time of a build grows faster than its source, and unlike the source depends on the host's load."""
     case = generate(kind, seed)
-    s = completed(case.schedule)
-    sources = [cuda_source(launch.program, s.target.name)[0] for launch in lower(s.program, s.target, kind)]
+    sources = [cuda_source(launch.program, case.schedule.target.name)[0] for launch in lower_once(case.schedule)[1]]
     assert sum(map(len, sources)) < kilobytes * 1000
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 

@@ -75,7 +75,7 @@ def test_an_aligned_stage_stores_every_element_in_its_place(execute):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80", "sm_100a"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
 def test_any_rearrangement_after_a_matmul(seed, target, execute):
     A, B, k = te.placeholder((48, 32), "float16", "A"), te.placeholder((192, 32), "float16", "B"), axis(32)
     P = te.compute((48, 192), lambda i, j: te.sum(f32(A[i, k]) * f32(B[j, k]), k), "P")

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.first_case_quick
 
 @pytest.mark.parametrize("case", named_cases()[::-1], ids=lambda case: case.name)
 def test_a_named_graph(case, execute):
-    check(case.graph(small=True), execute)
+    # A layer's other spellings need its structure, and not its default's many tiles.
+    sizes = {"dim": 32, "hidden": 136} if case.family == "llama-layer" and case.spelling else {}
+    check(named_graph(case.family, small=True, **dict(case.spelling), **sizes), execute)
 
 
 @pytest.mark.parametrize("case", [*map(Case, range(20))], ids=lambda case: case.name)

@@ -125,6 +125,12 @@ def test_their_gradients_do_too(execute, length, decay, target):
     check_gradients(partial(planned, execute, target), op, arrays, WITH_STATES, BFLOAT16)
 
 
+def test_the_gradient_of_a_strong_decay_is_as_exact_as_the_others():
+    """It is a small difference of `q * dq` and `k * dk`. This head size has a scale that is no power of two."""
+    *qkv, g = attention_inputs(op := linear_attention(1, 1, 64, 32))
+    check_gradients(chunked, op, [*qkv, np.full_like(g, -4)], reference.linear_attention, 2**-7)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype, tolerance", [("float16", 2**-9), ("float32", 1e-5)])
 def test_other_types_are_not_rounded_to_bfloat16(execute, dtype, tolerance):

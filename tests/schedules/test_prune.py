@@ -97,6 +97,7 @@ def test_rubin_compresses_and_expands(execute, dtype):
     assert_same([execute(s, *compressed)], [dense])
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize("instruction", ["tcgen05.ld.spcompress", "spcompress"])
 @pytest.mark.slow_to_simulate
 def test_rubin_prunes_in_an_epilogue(execute_or_simulate, instruction):

@@ -10,6 +10,7 @@ from tvm import te
 
 import tilesched as ts
 from tests.emulator import emulate
+from tests.emulator.launch import lower_once
 from tests.support import evidence
 from tilesched.arch.catalogue import instruction_of, offered
 from tilesched.arch.target import find_target, target_of
@@ -18,7 +19,6 @@ from tilesched.autotune.validate.inputs import is_unsigned_scale
 from tilesched.codegen.build import completed
 from tilesched.ir.dtypes import MANTISSA_BITS, is_float, numpy_type
 from tilesched.ir.matmul.contraction import is_matmul
-from tilesched.lower.passes import lower
 from tilesched.runtime import driver
 from tilesched.schedules import default_rule
 
@@ -70,9 +70,9 @@ def simulated(schedule, /, *inputs, **keywords):
 
 def launches_of(s):
     """The lowered launches of a schedule, all of whose matmuls must be on the tensor cores."""
-    s = completed(s)
-    assert all(op.instruction for op in s.program.operations.values() if is_matmul(op))
-    return lower(s.program, s.target, "kernel")
+    program, launches = lower_once(s)
+    assert all(op.instruction for op in program.operations.values() if is_matmul(op))
+    return launches
 
 
 def workspace_of(s):
@@ -83,7 +83,7 @@ def workspace_of(s):
 
 def lowered_to(schedule):
     """The names of all instructions in the generated code."""
-    launches = lower(completed(schedule).program, schedule.target, "kernel")
+    _, launches = lower_once(schedule)
     return {instruction_of(task).name for launch in launches for task in launch.unit.tasks}
 
 

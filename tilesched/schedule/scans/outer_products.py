@@ -29,7 +29,9 @@ class ChunkedOuterProducts:
         row, column = chunks.position(self.row), chunks.position(self.column)
         self.k = self.operand("keys", self.column, self.key, x.at(column, x.key))
         self.v = self.operand("values", self.column, self.free, x.at(column, x.value))
-        self.weight = x.weight if isinstance(x.weight, Const) else x.at(column, x.weight)
+        # Without the constant, the scores of dQ and dK round alike, and their errors cancel in the decay's gradient.
+        one, is_constant = wrap(1, x.weight), isinstance(x.weight, Const)
+        self.constant, self.weight = (x.weight, one) if is_constant else (one, x.at(column, x.weight))
         self.logs = self.signs = self.channel = None
         if x.decay:
             # Differences of long sums lose bits, which only a bfloat16 result can spare.
@@ -39,7 +41,7 @@ class ChunkedOuterProducts:
             self.channel = next((axis for axis in (self.key, self.free) if axis.var in size.variables), None)
 
         last = const(0 if chunks.backward else chunks.size - 1)
-        left = self.weight * self.decay(last, self.column.var)
+        left = self.constant * self.weight * self.decay(last, self.column.var)
         k, v = self.k, self.v
         if self.channel is self.key:
             k = self.operand("decayed_keys", self.column, self.key, k * left)
@@ -59,7 +61,7 @@ class ChunkedOuterProducts:
         # A masked weight of zero would not cancel a NaN or an infinity, so those values bypass the chunk's matmuls.
         is_finite = less(call("abs", self.v), wrap(math.inf, self.v))
         v = self.operand("finite_values", self.column, self.free, select(is_finite, self.v, wrap(0, self.v)))
-        within = self.by_channel(v) if self.channel else self.within(v)
+        within = (self.by_channel(v) if self.channel else self.within(v)) * self.constant
         within = select(self.sees_any(call("not", is_finite)), wrap(math.nan, within), within)
         earlier = chunks.add("earlier", [*self.outer, row, self.free, x.summed], q * state, "add")
         total = chunks.add("chunks", [*self.outer, row, self.free], within + earlier * factor)
