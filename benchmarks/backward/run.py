@@ -84,10 +84,16 @@ def main(arguments: Sequence[str], benchmark: Benchmark = BACKWARD) -> int:
     left = [x for x in workloads if options.again or (device, bundle_name(x)) not in rows]
     with ProcessPoolExecutor(BUILDERS, get_context("spawn")) as pool:
         built = list(pool.map(partial(build, benchmark=benchmark, log=options.log), left))
+    failed = []
     for workload, kernels in zip(left, built, strict=True):
-        row = rows[device, bundle_name(workload)] = row_of(workload, benchmark, kernels)
+        try:
+            row = rows[device, bundle_name(workload)] = row_of(workload, benchmark, kernels)
+        except ts.TileschedError as error:  # one workload must not end the run
+            print(f"{bundle_name(workload)} failed: {error}", file=sys.stderr)
+            failed.append(workload)
+            continue
         for peer, why in row["skipped"].items():
             print(f"{workload.name}: skipped {peer}: {why}", file=sys.stderr)
         write_atomically(options.results, "".join(json.dumps(x) + "\n" for x in rows.values()).encode())
-    print(table([rows[device, bundle_name(x)] for x in workloads]))
-    return 0
+    print(table([rows[device, bundle_name(x)] for x in workloads if x not in failed]))
+    return int(bool(failed))
