@@ -114,6 +114,10 @@ def test_a_select_that_reads_a_register_tile_at_only_some_points(shift, execute)
         ("threads", 6000194, 40),
         ("roles", 6000428, 40),
         ("roles", 6000562, 40),
+        # Each unrolled step would reduce every row of a register tile by shuffles.
+        ("roles", 7000408, 20),
+        # The tile to spill takes the launch past half of shared memory.
+        ("roles", 7000586, 120),
         # Each element would repeat its tile's origin, or a loop's bound.
         ("roles", 6000243, 200),
         ("fused_attention", 130037, 420),

@@ -40,15 +40,6 @@ def infer_layouts(unit: Unit) -> Unit:
     return replace(unit, body=_unrolled_alike(body), storage=storage)
 
 
-def conversions(unit: Unit) -> dict[str, tuple[int, int]]:
-    """For each register tile whose layout `infer_layouts` would convert: how often, and its registers in a thread."""
-    inference = _Inference(unit)
-    inference.seed()
-    inference.propagate()
-    written = [x.name for task in unit.tasks for x in inference.resolve(task) if isinstance(x, Task)]
-    return {x: (written.count(copy), inference.storage.words(x)) for x, copy in inference.exchanges.items()}
-
-
 def _unrolled_alike(body: Body) -> Body:
     """Give a piece that reads no registers after unrolling the same layout as the other pieces of its tile."""
     known = {(task.name, *task.sizes): task.layout for task in tasks_in(body) if task.layout and not task.combiner}

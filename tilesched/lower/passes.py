@@ -33,7 +33,7 @@ from tilesched.lower.roles import split_roles
 from tilesched.lower.scales import pad_scales
 from tilesched.lower.selection import select_instructions
 from tilesched.lower.shuffles import postpone_shuffles
-from tilesched.lower.spills import spill_tiles
+from tilesched.lower.spills import spill_tiles, within_budget
 from tilesched.lower.swapping import transpose_swapped
 from tilesched.lower.tmem import stage_tmem
 from tilesched.lower.unit import Unit
@@ -81,7 +81,7 @@ Observer = Callable[[str, Unit], None]
 
 
 def lower(program: Program, target: Target, name: str, observe: Observer = lambda *_: None) -> list[Lowered]:
-    """The launches of a scheduled program. `observe` sees each after every pass."""
+    """The launches of a scheduled program. `observe` sees each after every pass, also when it is lowered again."""
     units = split_launches(program, target, name)
     launches = in_launch_order(units, [lower_unit(unit, observe) for unit in units], Lowered.bound)
     if program.fallback:
@@ -92,6 +92,11 @@ def lower(program: Program, target: Target, name: str, observe: Observer = lambd
 def lower_unit(unit: Unit, observe: Observer = lambda *_: None) -> Lowered:
     """One launch. It depends on nothing but `unit`, which is therefore all that the compile cache's key needs."""
     observe(split_launches.__name__, unit)
-    for step in PASSES:
+    cut = PASSES.index(spill_tiles) + 1
+    return within_budget(_run(PASSES[:cut], unit, observe), lambda x: expand(_run(PASSES[cut:], x, observe)))
+
+
+def _run(passes: tuple[Callable[[Unit], Unit], ...], unit: Unit, observe: Observer) -> Unit:
+    for step in passes:
         observe(step.__name__, unit := step(unit))
-    return expand(unit)
+    return unit

@@ -1,46 +1,80 @@
 """Keep a tile in shared memory where stepping through its registers would unroll into too much code.
 
 Registers have no addresses, so every loop that moves over them is written out, and each copy of a task may have to
-convert the whole tile's layout. The time that NVRTC takes grows faster than the code.
+convert the whole tile's layout or shuffle all its rows. The time that NVRTC takes grows faster than the code. What a
+task emits depends on layouts, so the thread program is measured, and the launch is lowered again if it is too large.
 """
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.errors import ScheduleError
-from tilesched.ir.expr import Var
+from tilesched.ir.expr import Expr, Var
 from tilesched.ir.lowered.layout import WARP_SIZE
 from tilesched.ir.lowered.task import Task
-from tilesched.ir.program import For, descend
-from tilesched.lower.layouts import conversions
+from tilesched.ir.lowered.thread import Assign, Branch, Ptx
+from tilesched.ir.program import Body, For, If, Let, descend
+from tilesched.ir.rewrite import walk
+from tilesched.lower.expand import Lowered
 from tilesched.lower.unit import Unit, role_of
-from tilesched.lower.unroll import unroll_loops
 
-_TASK_COST, _BUDGET = 8, 2048  # a task costs 8, plus 1 for each register of the tiles that it steps through
-_CONVERSION_BUDGET = 256  # lower, since each conversion has barriers, and keeps its whole tile live
+_TASK_COST, _MOST_UNROLLED = 8, 2048  # a task costs 8, plus 1 for each register of the tiles that it steps through
+_BUDGET = 16_000  # in the units of `code_size`; about 250 kB of CUDA
 
 
 def spill_tiles(unit: Unit) -> Unit:
-    if any(instruction_of(task).kind for task in unit.tasks):  # tensor cores dictate what is in registers
-        return unit
-    steps = _stepping_loops(unit)
-    if not steps:
-        return unit
-    if _unrolled_cost(unit, steps) > _BUDGET:
-        name = max(steps, key=lambda name: math.prod(var.high + 1 for var in steps[name]))
-    else:
-        costs = _repeated_conversions(unit)
-        if costs.total() <= _CONVERSION_BUDGET:
-            return unit
-        ((name, _),) = costs.most_common(1)
+    """Spill where the unrolled program would be too large even to lower, and shared memory clearly has room."""
+    while (stepped := _stepped_tiles(unit)) and _unrolled_cost(unit) > _MOST_UNROLLED:
+        storage = (spilled := _spilled(unit, stepped[0])).storage
+        shared = (x for x in storage.shapes if storage.memory(x) == "shared")
+        if sum(storage.shared(x).bytes * storage.buffers[x].stages for x in shared) > unit.target.shared_bytes // 2:
+            break  # the rest may be needed for layout conversions, which only lowering can tell
+        unit = spilled
+    return unit
+
+
+def within_budget(unit: Unit, finish: Callable[[Unit], Lowered]) -> Lowered:
+    """`finish(unit)`, or if its code is over the budget, a smaller result with more tiles spilled.
+
+    A spill that the passes refuse, as when shared memory runs out, is left out: large code is better than none.
+    """
+    if not (stepped := _stepped_tiles(unit)):
+        return finish(unit)
+    if _unrolled_cost(unit) > _MOST_UNROLLED:
+        with suppress(ScheduleError):
+            return within_budget(_spilled(unit, stepped[0]), finish)
+    lowered = finish(unit)
+    if (size := code_size(lowered.program.body)) > _BUDGET:
+        for name in dict.fromkeys([*_reconverted_tiles(unit, lowered.unit), *stepped]):
+            with suppress(ScheduleError):
+                other = within_budget(_spilled(unit, name), finish)
+                return other if code_size(other.program.body) < size else lowered
+    return lowered
+
+
+def code_size(body: Body) -> int:
+    """The statements of a thread program, plus the distinct subexpressions of each."""
+    size = 0
+    for node, _ in descend(body):
+        size += 1
+        match node:
+            case Let(value=value) | Assign(value=value) | If(condition=value) | For(stop=value):
+                size += len(list(walk(value)))
+            case Ptx(_, operands):
+                size += len(list(walk(*(x for x in operands if isinstance(x, Expr)))))
+            case Branch(arms):
+                size += sum(code_size(arm) for _, arm in arms)
+    return size
+
+
+def _spilled(unit: Unit, name: str) -> Unit:
     storage = unit.storage.copy()
     storage.buffers[name] = replace(storage.buffers[name], memory="shared")
-    shared = (x for x in storage.shapes if storage.memory(x) == "shared")
-    if sum(storage.shared(x).bytes * storage.buffers[x].stages for x in shared) > unit.target.shared_bytes // 2:
-        return unit  # the rest may be needed for layout conversions
-    return spill_tiles(replace(unit, storage=storage))
+    return replace(unit, storage=storage)
 
 
 def _stepping_loops(unit: Unit) -> dict[str, set[Var]]:
@@ -53,7 +87,16 @@ def _stepping_loops(unit: Unit) -> dict[str, set[Var]]:
     return steps
 
 
-def _unrolled_cost(unit: Unit, steps: dict[str, set[Var]]) -> int:
+def _stepped_tiles(unit: Unit) -> list[str]:
+    """The register tiles that serial loops move over and that may be spilled, with those of the most steps first."""
+    if any(instruction_of(task).kind for task in unit.tasks):  # tensor cores dictate what is in registers
+        return []
+    steps = _stepping_loops(unit)
+    return sorted(steps, key=lambda name: -math.prod(var.high + 1 for var in steps[name]))
+
+
+def _unrolled_cost(unit: Unit) -> int:
+    steps = _stepping_loops(unit)
     unrolled, total = set[Var]().union(*steps.values()), 0
     for task, path in descend(unit.body):
         if isinstance(task, Task):
@@ -63,10 +106,8 @@ def _unrolled_cost(unit: Unit, steps: dict[str, set[Var]]) -> int:
     return total
 
 
-def _repeated_conversions(unit: Unit) -> Counter[str]:
-    """For each register tile, the cost of copying it to shared memory again and again once the loops are unrolled."""
-    try:
-        copies = conversions(unroll_loops(unit))
-    except ScheduleError:  # the passes themselves report it
-        return Counter()
-    return Counter({name: (count - 1) * (_TASK_COST + words) for name, (count, words) in copies.items()})
+def _reconverted_tiles(unit: Unit, lowered: Unit) -> list[str]:
+    """The register tiles that lowering copies to buffers of its own more than once, the most often copied first."""
+    copies = (task for task in lowered.tasks if task.name not in unit.storage.buffers and not task.combiner)
+    counts = Counter(name for task in copies for name in task.sources if name in unit.storage.buffers)
+    return [name for name, count in counts.most_common() if count > 1 and unit.storage.memory(name) == "register"]
