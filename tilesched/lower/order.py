@@ -52,16 +52,21 @@ class History:
     """The recent accesses to each stage of each block's tiles."""
 
     def __init__(self) -> None:
-        self.stages: dict[object, list[Access]] = defaultdict(list)
+        self.stages: dict[object, dict[tuple[int, bool, bool], list[Access]]] = defaultdict(dict)
+        """Grouped by generation, by whether they write, and by whether their instruction commits."""
 
     def add(self, stage: object, new: Access, known: int, unfenced: int, depth: int) -> None:
         """`new` must come after all that conflicts with it. With a `tcgen05` fence, it would know of `unfenced`."""
         task, name, earlier = new.task, new.buffer, self.stages[stage]
-        overlapping = [old for old in earlier if None in (new.band, old.band) or new.band == old.band]
+        own = (new.generation, new.writes, instruction_of(task).commits)
+        # Fresh writes of one group are to different pieces of a tile, of which there may be thousands.
+        is_piece = new.writes and task.fresh is TRUE
+        others = (old for key, group in earlier.items() if not (is_piece and key == own) for old in group)
+        overlapping = [old for old in others if None in (new.band, old.band) or new.band == old.band]
         if not new.writes and not any(old.writes and old.generation == new.generation for old in overlapping):
             raise fault(f"{task.name} may read {name} before it is written")
         for old in overlapping:
-            if not (new.writes or old.writes) or _are_pieces(old, new):
+            if not (new.writes or old.writes) or _are_one_write(old, new):
                 continue
             if old.bit & unfenced & ~known:
                 raise fault(f"{task.name} uses {name} without a fence after its wait for {old.task.name}")
@@ -72,12 +77,10 @@ class History:
             if is_proxied and old.generation == new.generation and old.fenced & ~known:
                 raise fault(f"{task.name} reads {name} without a proxy fence after its writes")
         if new.writes:
-            earlier[:] = [old for old in earlier if old.generation >= new.generation - depth]
-        earlier.append(new)
+            self.stages[stage] = {key: group for key, group in earlier.items() if key[0] >= new.generation - depth}
+        self.stages[stage].setdefault(own, []).append(new)
 
 
-def _are_pieces(old: Access, new: Access) -> bool:
-    """Whether two accesses are writes to different pieces of one tile."""
-    alike = old.writes and new.writes and old.generation == new.generation
-    separate = new.task.fresh is TRUE and instruction_of(old.task).commits == instruction_of(new.task).commits
-    return alike and (separate or old.instance == new.instance)
+def _are_one_write(old: Access, new: Access) -> bool:
+    """Whether two accesses are the shares of different warps in one task's write."""
+    return old.writes and new.writes and old.generation == new.generation and old.instance == new.instance
