@@ -90,8 +90,8 @@ def _adapted(space: Space, records: Sequence[Trial]) -> Iterator[Candidate]:
 
 
 def _first_to_build(ranking: Ranked, shared: bool) -> tuple[Candidate, float]:
-    """The first candidate that builds without a register spill or ptxas warning, or else the first that builds."""
-    spilling, refusal, spills = None, None, Counter[Choices]()
+    """The first candidate that builds without a register spill or ptxas warning, or else the one with the least."""
+    refusal, spills, spilling = None, Counter[Choices](), list[tuple[tuple[bool, int], Candidate, float]]()
     for candidate, seconds in ranking:
         if spills[family := candidate.choices[:LEADING_CHOICES]] > 1:  # this family keeps spilling
             continue
@@ -101,10 +101,10 @@ def _first_to_build(ranking: Ranked, shared: bool) -> tuple[Candidate, float]:
             refusal = refusal or error
             continue
         serialised = any(warning.startswith("ptxas") for warning in variant.warnings)
-        if not serialised and not any(launch.spilled_bytes for launch in variant.launches):
+        if not any(faults := (serialised, sum(launch.spilled_bytes for launch in variant.launches))):
             return candidate, seconds
-        spilling = spilling or (candidate, seconds)
+        spilling.append((faults, candidate, seconds))
         spills[family] += 1
     if spilling:
-        return spilling
+        return min(spilling, key=lambda x: x[0])[1:]
     raise TuningError(f"No schedule of {ranking[0][0].schedule.operator.name} builds. The first refusal: {refusal}")

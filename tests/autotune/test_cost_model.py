@@ -1,6 +1,7 @@
 """The cost model, and the measurements that ship with it."""
 
 from dataclasses import astuple
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from benchmarks.collect import SWEEPS, WORKLOADS, recounted
 from benchmarks.curves import by_estimate, by_model, curve, sweep_of
 from benchmarks.tuner import RIVALS, rivals_of
 from tilesched.arch.target import TARGETS, find_target
+from tilesched.autotune.api import predict
 from tilesched.autotune.api.predict import shortlist
 from tilesched.autotune.cost_model.boosted import prior_of
 from tilesched.autotune.cost_model.dataset import read_table, shipped
@@ -70,3 +72,16 @@ def test_every_device_names_its_source():
 def test_where_all_of_the_best_spill_a_slower_family_is_taken():
     operator = attention(batch=2, heads=32, length=8192, dim=128, causal=True, documents=8)
     assert not ts.compile(operator, "sm_100a").report().warnings
+
+
+def test_where_all_spill_the_least_spill_is_taken(monkeypatch):
+    spilled = []
+
+    def make_plan(schedule, **options):
+        spilled.append((schedule, [800, 72, 300][min(len(spilled), 2)]))
+        variant = SimpleNamespace(warnings=[], launches=[SimpleNamespace(spilled_bytes=spilled[-1][1])])
+        return SimpleNamespace(variants=[variant])
+
+    monkeypatch.setattr(predict, "make_plan", make_plan)
+    chosen, _ = predict.predict(gemm(64, 64, 64), find_target("sm_90a"), None, {})
+    assert len(spilled) > 2 and chosen.schedule is spilled[1][0]
