@@ -41,6 +41,7 @@ def _arguments(kernels: Sequence[ts.Kernel]) -> Arguments:
 
 def measure(workload: Workload, kernels: Sequence[ts.Kernel], rounds: int) -> dict[str, Any]:
     torch.backends.cudnn.benchmark = True
+    torch._dynamo.config.recompile_limit = 64  # beyond it, a compiled peer would run eagerly
     torch.backends.cuda.matmul.allow_tf32 = True  # exact for a router's bfloat16 operands
     kernel, (name, function), report = kernels[-1], function_of(workload), kernels[-1].report()
     sets = [_arguments(kernels) for _ in range(copies_to_rotate(bytes_of(kernel.plan.signature)))]
