@@ -93,17 +93,3 @@ def stage_chain_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:
         for copy in streamed:  # beside the first operand's copy, whose barriers it can then share
             s.compute_before(copy, first)
     return streamed
-
-
-def read_ahead(s: Schedule, nest: Nest, vectors: list[Stage]) -> None:
-    """Load the vector that is needed first into registers while the scores' matmul runs, and not after it.
-
-    There is no room if a step keeps a second tile, such as the scores for a soft cap's derivative, or reads a table.
-    """
-    inside = (op for op in s.program.operations.values() if nest.stream in s.loops(op.name))
-    tiles = [op for op in inside if s.program.by_name[op.name].memory == "register"]
-    kept = [op for op in tiles if op.value.dtype == "float32" and len(s.program.readers(op.name)) > 1]
-    if len(kept) > 1 or not all(is_float(x.dtype) for op in tiles for x in op.reads):
-        return
-    first = min(vectors, key=lambda x: min(s.program.positions[op.name] for op in s.program.readers(x.name)))
-    s.cache_read(first, "register", [op.name for op in s.program.readers(first.name)])

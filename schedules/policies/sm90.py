@@ -14,7 +14,7 @@ from tilesched.errors import ScheduleError
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner import operands
-from tilesched.schedules.planner.chain_operands import read_ahead, stage_chain_operands, stage_chain_vectors
+from tilesched.schedules.planner.chain_operands import stage_chain_operands, stage_chain_vectors
 from tilesched.schedules.planner.crossing import stage_crossed
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
@@ -138,12 +138,10 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
         footprint = replace(footprint, in_order=not delays[0])
     shapes = [x for x in ((128, 2), (192, 3), (64, 1)) if x[0] - M < max(m, 1) and _steps(s, footprint, *x)]
     rows, warpgroups = s.choose("rows and warpgroups", shapes[:1] if footprint.in_order else shapes)
-    nest = _tile_chain(s, footprint, rows, step := s.choose("step", _steps(s, footprint, rows, warpgroups)))
+    nest = _tile_chain(s, footprint, rows, s.choose("step", _steps(s, footprint, rows, warpgroups)))
     kernel = nest.kernel
     held, streams = _feed_chain(s, nest, footprint)
-    streams += (vectors := stage_chain_vectors(s, nest, "tma"))
-    if vectors and footprint.in_order and footprint.registers(step) + step // 4 <= LARGEST_ACCUMULATOR[warpgroups] + 8:
-        read_ahead(s, nest, vectors)
+    streams += stage_chain_vectors(s, nest, "tma")
     passed = stage_crossed(s, kernel)
 
     def room(*more: Stage) -> int:

@@ -120,22 +120,6 @@ def _prefetch(s: Schedule, loop: Loop, inputs: list[str]) -> None:
         if _PREFETCHED_STAGES * trial.shared_bytes(copies) <= s.target.shared_bytes // 2:
             trial.pipeline(copies, _PREFETCHED_STAGES)
             s.restore(trial)
-            _prefetch_statistics(s, loop)
-
-
-def _prefetch_statistics(s: Schedule, loop: Loop) -> None:
-    """A row's own numbers, such as a saved mean, come with it. Otherwise each row would wait for memory after all."""
-    inside = [op for op in s.program.operations.values() if loop in s.loops(op.name) and not op.instruction]
-    row = loop.find(s.program).var
-    for name in dict.fromkeys(x for op in inside for x in op.sources if s.program.by_name[x].memory == "global"):
-        with suppress(ScheduleError):  # they have under 4 bytes
-            readers = [op.name for op in inside if name in op.sources]
-            copy = (trial := s.copy()).cache_read(name, "shared", readers, at=loop)
-            axes = copy.operation(trial.program).axes
-            if all(x.size.high == 1 for x in axes) and any(row in x.start.variables for x in axes):
-                trial.tensorize(copy, "cp.async")
-                trial.pipeline(copy, _PREFETCHED_STAGES)
-                s.restore(trial)
 
 
 def _inputs(kernel: Kernel) -> Inputs:

@@ -51,9 +51,9 @@ def _width(op: Operation, tensor: Tensor, most: int = WIDTHS[0]) -> int:
     """The bytes that one `cp.async` copies."""
     assert isinstance(op.value, Load)
     last, (*outer, column) = op.axes[-1], op.value.indices
-    if last.size is not ONE and any(last.var in e.variables for e in (column - last.var, *outer)):
+    if any(last.var in e.variables for e in (column - last.var, *outer)):
         raise Unfit(f"it copies contiguous vectors along the last dimension, which {show(op.value)} does not give.")
-    start = substitute(column, {last.var: ZERO if isinstance(op, Task) else last.start})
+    start = column - last.var + (ZERO if isinstance(op, Task) else last.start)
     amounts = [start, last.size, *(extent for extent in tensor.shape[-1:] if as_int(extent))]
     for width in WIDTHS:
         if width <= most and all(divides(8 * width, e * BITS[tensor.dtype]) for e in amounts):
