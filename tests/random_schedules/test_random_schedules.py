@@ -143,8 +143,9 @@ def test_many_copies_of_a_short_loop_stay_loops(execute):
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 
 
-def test_a_piece_beyond_its_tile_converts_no_layout(execute):
-    case = generate("roles", 6200566)
+@pytest.mark.parametrize("kind, seed", [("roles", 6200566), ("roles", 8000499), ("threads", 8000299)])
+def test_a_piece_beyond_its_tile_leaves_no_shared_tile_without_a_reader(execute, kind, seed):
+    case = generate(kind, seed)
     assert_matches(execute(case.schedule, *case.inputs), case.expected, case.tolerance)
 
 

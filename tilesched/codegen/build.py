@@ -81,18 +81,18 @@ def make_plan(schedule: Schedule, fallback: bool = True, shared: bool = False) -
 def _variant(schedule: Schedule, shared: bool) -> Variant:
     trace = schedule.trace.to_json()
     if shared:
-        variant = _joined(schedule, partial(_shared_part, {}))
+        variant = _joined(schedule, partial(_shared_part, {}), True)
     else:
         key = [nvrtc.version(), schedule.target.name, schedule.operator.to_json(), trace]
-        variant = cached(key, lambda: _joined(schedule, _part))
+        variant = cached(key, lambda: _joined(schedule, _part, False))
     return replace(variant, trace=json.dumps(trace))
 
 
-def _joined(schedule: Schedule, compile_part: Callable[[Unit], Variant]) -> Variant:
+def _joined(schedule: Schedule, compile_part: Callable[[Unit], Variant], shared: bool) -> Variant:
     """The schedule's launches, each compiled as a variant of its own, joined into one."""
     program, target, name = schedule.program, schedule.target, schedule.operator.name
     units = split_launches(program, target, name)
-    parts = [compile_part(unit) for unit in units]
+    parts = [compile_part(replace(unit, is_chained=shared or len(units) > 1)) for unit in units]
     cuts = [
         (tensor, why or (_AN_OUTPUT if program.is_output(tensor.name) else _LEFT_IN_MEMORY))
         for part in parts[:-1]

@@ -15,7 +15,10 @@ from tilesched.ir.rewrite import loads
 from tilesched.lower.unit import Unit, tasks_in
 
 EARLY_BYTES = 64 * 1024
-"""The prefetch budget of a block. More would delay its real loads, unless those must come from DRAM anyway."""
+"""The prefetch budget of a block. More would delay its real loads, unless those must come from DRAM anyway.
+
+After another library's kernel there is hardly a wait to fill, so an operator of one launch prefetches one step.
+"""
 
 
 def prefetch_to_l2(unit: Unit, code: Code, arguments: Arguments, warp: Expr) -> None:
@@ -53,7 +56,7 @@ def _first_copies(unit: Unit, role: str) -> Body:
         if isinstance(node, If) or loads(computed):
             return ()
     budget = EARLY_BYTES * (2 if any(task.once for task in tasks) else 1)
-    steps = max(budget // sum(unit.storage.shared(task.name).bytes for task in tasks), 1)
+    steps = max(budget // sum(unit.storage.shared(task.name).bytes for task in tasks), 1) if unit.is_chained else 1
 
     def start(node: Statement) -> list[Statement]:
         if not isinstance(node, For):

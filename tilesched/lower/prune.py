@@ -41,8 +41,8 @@ def prune_unwritten(unit: Unit) -> Unit:
                     body = (*body[:start], *_without_reads(live, alloc.name), *body[start + 1 + len(live) :])
         return body
 
-    body = transform_bodies(unit.body, prune)
-    return unit if body == unit.body else prune_unwritten(replace(unit, body=body))
+    pruned = prune_tiles(replace(unit, body=transform_bodies(unit.body, prune)))  # a dropped task may be a last reader
+    return unit if pruned.body == unit.body else prune_unwritten(pruned)
 
 
 def _without_reads(body: Body, name: str) -> Body:

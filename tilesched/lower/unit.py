@@ -29,6 +29,8 @@ class Unit:
     """The statements of all roles, until `split_roles` moves them into `streams`."""
     chunk: Var | None = None
     """The launch is repeated, with its neighbours, for each value of this scalar."""
+    is_chained: bool = False
+    """The launch is one of several of an operator, which overlap one another's ends."""
 
     cluster: dict[Var, int] = field(default_factory=dict)
     clusters: Expr = ONE
