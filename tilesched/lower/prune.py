@@ -39,10 +39,12 @@ def prune_unwritten(unit: Unit) -> Unit:
                 live = body[start + 1 : end_of_tile(body, start)]
                 if not any(task.name == alloc.name for task in tasks_in(live)):
                     body = (*body[:start], *_without_reads(live, alloc.name), *body[start + 1 + len(live) :])
+                elif not any(alloc.name in task.sources for task in tasks_in(live)):  # its last reader was dropped
+                    body = (*body[:start], *_without_writes(live, alloc.name), *body[start + 1 + len(live) :])
         return body
 
-    pruned = prune_tiles(replace(unit, body=transform_bodies(unit.body, prune)))  # a dropped task may be a last reader
-    return unit if pruned.body == unit.body else prune_unwritten(pruned)
+    body = transform_bodies(unit.body, prune)
+    return unit if body == unit.body else prune_unwritten(replace(unit, body=body))
 
 
 def _without_reads(body: Body, name: str) -> Body:
