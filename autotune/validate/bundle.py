@@ -142,6 +142,8 @@ def execute(plan: Plan, inputs: Sequence[NDArray[Any]], values: Values) -> list[
     outputs = [DeviceArray(tensor.shape_at(values), tensor.dtype) for tensor in plan.signature.outputs]
     for output in outputs:
         output.poison()
+    for n, source in plan.signature.updated.items():
+        outputs[n] = arrays[source]
     Kernel(plan)(*arrays, out=outputs, **{variable.name: value for variable, value in values.items()})
     driver.synchronize(driver.current_device().ordinal)
     return [output.numpy() for output in outputs]

@@ -75,14 +75,25 @@ class Harness:
         self.partly_compared = False
         """Whether comparison with the baseline kernel stopped after too many false mismatches."""
 
-    def _outputs(self) -> list[DeviceArray]:
-        return [DeviceArray(t.shape_at(self.values), t.dtype) for t in self.operator.signature.outputs]
+    def _outputs(self, inputs: list[DeviceArray]) -> list[DeviceArray]:
+        """New arrays, except for the outputs that update one of `inputs`."""
+        signature = self.operator.signature
+        return [
+            inputs[signature.updated[n]] if n in signature.updated else DeviceArray(t.shape_at(self.values), t.dtype)
+            for n, t in enumerate(signature.outputs)
+        ]
 
-    def _call(self, kernel: Kernel, inputs: list[DeviceArray], outputs: list[DeviceArray]) -> None:
-        for output in outputs:
-            output.poison()
+    def _call(self, kernel: Kernel, inputs: list[DeviceArray], outputs: list[DeviceArray]) -> list[DeviceArray]:
+        """The results. The kernel updates copies, so that every kernel gets the same `inputs`."""
+        inputs, outputs, updated = [*inputs], [*outputs], self.operator.signature.updated
+        for n, output in enumerate(outputs):
+            if n in updated:
+                outputs[n] = inputs[updated[n]] = inputs[updated[n]].copy()
+            else:
+                output.poison()
         kernel(*inputs, out=outputs, **self.scalars)
         driver.synchronize(self.device.ordinal)
+        return outputs
 
     def prepare(self) -> None:
         """Do now all that does not depend on the kernel, so that a deadline measures the kernel alone."""
@@ -100,7 +111,8 @@ class Harness:
 
     @cached_property
     def _checked(self) -> tuple[list[DeviceArray], list[DeviceArray]]:
-        return [DeviceArray.of(array) for array in self.reference.inputs], self._outputs()
+        inputs = [DeviceArray.of(array) for array in self.reference.inputs]
+        return inputs, self._outputs(inputs)
 
     @cached_property
     def baseline(self) -> list[DeviceArray] | None:
@@ -113,13 +125,11 @@ class Harness:
         kernel = _plain_kernel(self.operator, self.target)
         if excessive_scratch(kernel.plan.variants[0], self.values, self.device):
             return None
-        self._call(kernel, self._checked[0], outputs := self._outputs())
-        return outputs
+        return self._call(kernel, self._checked[0], self._outputs(self._checked[0]))
 
     def verify(self, kernel: Kernel, inner_roundoff: float) -> Mismatch | None:
         """The first wrong element: in tiles against float64, and everywhere against the baseline."""
-        inputs, outputs = self._checked
-        self._call(kernel, inputs, outputs)
+        outputs = self._call(kernel, *self._checked)
         results = dict(zip(self.operator.signature.outputs, outputs, strict=True))
         for n, (tensor, found) in enumerate(results.items()):
             if mismatch := self._scan(tensor, found, self.baseline[n] if self.baseline else None, inner_roundoff):
@@ -158,9 +168,10 @@ class Harness:
     @cached_property
     def _timed(self) -> list[tuple[list[DeviceArray], list[DeviceArray]]]:
         host = random_inputs(self.operator.program, self.values, False, given=self.given)
-        inputs, outputs = [DeviceArray.of(array) for array in host], self._outputs()
-        count = copies_to_rotate(sum(array.nbytes for array in (*inputs, *outputs)))
-        return [(inputs, outputs), *(([array.copy() for array in inputs], self._outputs()) for _ in range(count - 1))]
+        outputs = self._outputs(inputs := [DeviceArray.of(array) for array in host])
+        count = copies_to_rotate(sum({id(array): array.nbytes for array in (*inputs, *outputs)}.values()))
+        copies = ([array.copy() for array in inputs] for _ in range(count - 1))
+        return [(inputs, outputs), *((own, self._outputs(own)) for own in copies)]
 
     def time(self, kernels: Sequence[Kernel], rounds: int, seconds: float) -> list[float]:
         """Each kernel's time per call, in seconds."""

@@ -217,10 +217,10 @@ def test_device_arrays_must_be_packed():
     assert [*bind_inputs(signature, [((4,), "float4_e2m1fn_x2")], {}, on_host=False).values()] == [8]
     with pytest.raises(ts.ArgumentError, match="must be packed"):
         bind_inputs(signature, [((8,), FP4)], {}, on_host=False)
-    tensors, packed = (*signature.inputs, *signature.outputs), View(1000, (4,), (1,), "float4_e2m1fn_x2")
-    check_memory(tensors, [packed, View(1004, (8,), (1,), "float32")], 1)
+    packed = View(1000, (4,), (1,), "float4_e2m1fn_x2")
+    check_memory(signature, [packed, View(1004, (8,), (1,), "float32")])
     with pytest.raises(ts.ArgumentError, match="Y overlaps X"):
-        check_memory(tensors, [packed, View(1000, (8,), (1,), "float32")], 1)
+        check_memory(signature, [packed, View(1000, (8,), (1,), "float32")])
 
 
 def test_packed_arrays_may_have_any_strides(monkeypatch):

@@ -50,13 +50,17 @@ def emulate(schedule, /, *inputs, **scalars):
         return run(*lower_once(plain), *inputs, **scalars)
 
 
-def run(program, launches, /, *inputs, memory=None, located=(), **scalars):
-    """Runs `launches`, the result of lowering `program`. Tensors may be `located` in a `memory` that exists."""
+def run(program, launches, /, *inputs, memory=None, located=(), aliases=(), **scalars):
+    """Runs `launches`, the result of lowering `program`. Tensors may be `located` in a `memory` that exists.
+
+    `aliases` are outputs that share an input's memory, as the declared updates do.
+    """
+    aliases = dict([*program.signature.updates, *aliases])
     signature, memory, regions = program.signature, memory or GlobalMemory(), {}
     values = bind_inputs(signature, [(array.shape, array.dtype.name) for array in inputs], scalars, on_host=True)
     for tensor in (buffer for buffer in program.buffers if buffer.memory == "global"):
         size = byte_count(math.prod(tensor.shape_at(values)), tensor.dtype)
-        regions[tensor.name] = memory.allocate(tensor.name, size)
+        regions[tensor.name] = regions.get(aliases.get(tensor.name)) or memory.allocate(tensor.name, size)
         locate(values, tensor, dense_view(tensor, values, regions[tensor.name].base))
     values.update(located)
 
@@ -72,7 +76,7 @@ def run(program, launches, /, *inputs, memory=None, located=(), **scalars):
             region.bytes[: region.size] = array.ravel() if array.dtype == "uint8" else packed(array)
         else:
             contents(tensor)[...] = array
-        region.writable = False
+        region.writable = tensor.name in aliases.values()
     if any(contents(tensor).size for tensor in signature.outputs):
         for guard, words in (pair for launch in launches for pair in launch.guards.items()):
             if not evaluate(guard, values):

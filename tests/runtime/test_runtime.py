@@ -3,6 +3,7 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -92,13 +93,13 @@ def test_names_of_bfloat16(name):
 
 
 def test_overlap_is_judged_by_bytes_reached(kernel):
-    tensors = [kernel.plan.signature.inputs[0], kernel.plan.signature.outputs[0]]
+    signature = replace(kernel.plan.signature, inputs=kernel.plan.signature.inputs[:1])
     backwards = View(1000 + 2 * 56, (8, 8), (-8, 1), "float16")  # bytes 1000 to 1128
-    check_memory(tensors, [backwards, View(1128, (8, 8), (8, 1), "float16")], 1)
+    check_memory(signature, [backwards, View(1128, (8, 8), (8, 1), "float16")])
     with pytest.raises(ts.ArgumentError, match="C overlaps A"):
-        check_memory(tensors, [backwards, View(874, (8, 8), (8, 1), "float16")], 1)
+        check_memory(signature, [backwards, View(874, (8, 8), (8, 1), "float16")])
     with pytest.raises(ts.ArgumentError, match="overlap one another"):
-        check_memory(tensors, [backwards, View(4096, (8, 8), (0, 1), "float16")], 1)
+        check_memory(signature, [backwards, View(4096, (8, 8), (0, 1), "float16")])
 
 
 def test_dlpack_gives_address_shape_strides_and_dtype():

@@ -24,6 +24,7 @@ from tilesched.ir.rewrite import substitute
 from tilesched.ir.runs import within_a_group
 from tilesched.ir.signature import Tensor
 from tilesched.lower.expand import Lowered, with_values
+from tilesched.lower.in_place import hazards, with_safe_updates
 from tilesched.lower.launches import in_launch_order, split_launches
 from tilesched.lower.passes import lower_unit
 from tilesched.lower.unit import Unit
@@ -55,7 +56,7 @@ def completed(schedule: Schedule) -> Schedule:
     if schedule.trace.open_kernels:
         raise ScheduleError("build: a kernel has been begun and not ended. Call end_kernel.")
     tile_remaining(schedule := schedule.copy())
-    schedule.program = with_signed_fallback(schedule)
+    schedule.program = with_safe_updates(with_signed_fallback(schedule))
     return schedule
 
 
@@ -79,13 +80,14 @@ def make_plan(schedule: Schedule, fallback: bool = True, shared: bool = False) -
 
 
 def _variant(schedule: Schedule, shared: bool) -> Variant:
-    trace = schedule.trace.to_json()
+    trace, schedule = schedule.trace.to_json(), schedule.copy()
+    schedule.program = with_safe_updates(schedule.program)
     if shared:
         variant = _joined(schedule, partial(_shared_part, {}), True)
     else:
         key = [nvrtc.version(), schedule.target.name, schedule.operator.to_json(), trace]
         variant = cached(key, lambda: _joined(schedule, _part, False))
-    return replace(variant, trace=json.dumps(trace))
+    return replace(variant, trace=json.dumps(trace), hazards=hazards(schedule.program))
 
 
 def _joined(schedule: Schedule, compile_part: Callable[[Unit], Variant], shared: bool) -> Variant:

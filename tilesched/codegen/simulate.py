@@ -83,6 +83,7 @@ def run(
     """Runs `launches`, the result of lowering `program`, whose guards must hold."""
     signature, values = program.signature, _located(program, values)
     memory = {tensor.name: _allocate(tensor, values) for tensor in _in_global_memory(program)}
+    memory |= {output: memory[source] for output, source in signature.updates}
 
     def contents(tensor: Tensor) -> Any:
         shape = tensor.shape_at(values)

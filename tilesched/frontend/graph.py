@@ -1,6 +1,6 @@
 """Read a TE graph into a program with one whole-tensor operation for each stage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,11 @@ Key = tuple[int, int]
 
 
 def read_graph(
-    inputs: Sequence[Any], outputs: Sequence[Any], tf32: bool = False, deterministic: bool = True
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    tf32: bool = False,
+    deterministic: bool = True,
+    updates: Mapping[Any, Any] | None = None,
 ) -> tuple[Program, dict[Any, str]]:
     """The program, and the name that each TE tensor has in it."""
     for kind, tensors in (("inputs", inputs), ("outputs", outputs)):
@@ -38,10 +42,25 @@ def read_graph(
     if len({_key(tensor) for tensor in inputs}) < len(inputs):
         raise DeclarationError("Operator: a tensor is listed twice among the inputs.")
     try:
-        graph = _Graph(inputs, outputs, tf32, deterministic)
+        graph = _Graph(
+            inputs, outputs, tf32, deterministic, _positions({} if updates is None else updates, inputs, outputs)
+        )
     except RecursionError:  # in an extent; a stage's value is refused by name
         raise _too_deep("an expression") from None
     return graph.program, graph.tensors
+
+
+def _positions(updates: Mapping[Any, Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[int, int]:
+    """For the position of each output in `updates`, that of its input."""
+    if not isinstance(updates, Mapping) or not all(isinstance(t, te.Tensor) for pair in updates.items() for t in pair):
+        raise DeclarationError("Operator: updates must be a dict of tvm.te tensors, as in {output: input}.")
+    given, results = ([_key(tensor) for tensor in side] for side in (inputs, outputs))
+    for output, source in updates.items():
+        if _key(output) not in results or _key(source) not in given:
+            raise DeclarationError(
+                f"Operator: updates must map an output to an input, and maps {output.op.name} to {source.op.name}."
+            )
+    return {results.index(_key(output)): given.index(_key(source)) for output, source in updates.items()}
 
 
 def _too_deep(what: str) -> DeclarationError:
@@ -85,7 +104,9 @@ def _producers_first(outputs: Sequence[Any], given: set[Key]) -> tuple[list[Any]
 
 
 class _Graph:
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], tf32: bool, deterministic: bool) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], tf32: bool, deterministic: bool, updates: Mapping[int, int]
+    ) -> None:
         self.names: set[str] = set()
         self.variables: dict[int, Var] = {}
         self.held: dict[Key, tuple[Tensor, str]] = {}  # where a tensor's values are, and its declared dtype
@@ -113,7 +134,9 @@ class _Graph:
                 self.result(tensor, declared[_key(tensor)], [*results, *(declared[_key(t)] for t in inputs)])
             )
         stages = with_folds(self.stages, first_steps) if states else self.stages
-        self.program = assemble([declared[_key(t)] for t in inputs], results, stages, tf32, deterministic)
+        given = [declared[_key(t)] for t in inputs]
+        pairs = [(results[output].name, given[source].name) for output, source in updates.items()]
+        self.program = assemble(given, results, stages, tf32, deterministic, pairs)
 
     def name(self, choice: str) -> str:
         self.names.add(name := unique(choice, self.names))

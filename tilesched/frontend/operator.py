@@ -28,7 +28,8 @@ class Operator:
     """The TE graph from `inputs` to `outputs`. Profilers and logs show `name`, by default the first output's.
 
     `tf32` permits tensor cores to multiply float32 inputs with 10 bits of mantissa. `deterministic=False` permits
-    float sums by atomics, whose last bits vary from run to run.
+    float sums by atomics, whose last bits vary from run to run. `updates` maps an output to the input in whose memory
+    it lives: a kernel then updates that input in place, and returns it.
     """
 
     program: Program
@@ -43,13 +44,14 @@ class Operator:
         name: str | None = None,
         tf32: bool = False,
         deterministic: bool = True,
+        updates: Mapping[Any, Any] | None = None,
     ) -> None:
         from tilesched.frontend.graph import read_graph  # only declaring needs TVM
 
         for keyword, value in (("tf32", tf32), ("deterministic", deterministic)):
             if value not in (True, False):
                 raise DeclarationError(f"Operator: {keyword} must be True or False, not {value!r}.")
-        self.program, self.tensor_names = read_graph(inputs, outputs, bool(tf32), bool(deterministic))
+        self.program, self.tensor_names = read_graph(inputs, outputs, bool(tf32), bool(deterministic), updates)
         self.name = encodable(name or self.signature.outputs[0].name)
 
     @classmethod
@@ -107,6 +109,7 @@ class Operator:
         }
         # Defaults are left out, since logs hold the keys of operators without these entries.
         data |= {"tf32": True} if self.signature.tf32 else {}
+        data |= {"updates": [list(pair) for pair in self.signature.updates]} if self.signature.updates else {}
         return data if self.signature.deterministic else data | {"deterministic": False}
 
     @classmethod
@@ -137,7 +140,10 @@ class Operator:
                 stages[result.name] = Definition(result, tuple(axes), table[entry["value"]], combiner, declared)
             outputs = [stages[encodable(name)].tensor for name in data["outputs"]]
             tf32, deterministic = data.get("tf32") is True, data.get("deterministic") is not False
-            program = assemble([*map(tensor, data["inputs"])], outputs, [*stages.values()], tf32, deterministic)
+            updates = [(encodable(output), encodable(source)) for output, source in data.get("updates", ())]
+            program = assemble(
+                [*map(tensor, data["inputs"])], outputs, [*stages.values()], tf32, deterministic, updates
+            )
             if fault := misplaced_scan(program):
                 raise ValueError(fault)
             if any(is_tuple(t.dtype) for t in (*program.signature.inputs, *outputs)):
@@ -155,6 +161,7 @@ class Operator:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, tensors)) for tensors in (self.signature.inputs, self.signature.outputs))
         text = f"{self.name}({inputs}) -> {outputs}" + (", with tf32" if self.signature.tf32 else "")
+        text += "".join(f", {output} updates {source}" for output, source in self.signature.updates)
         return text if self.signature.deterministic else f"{text}, not deterministic"
 
 

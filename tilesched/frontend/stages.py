@@ -46,8 +46,9 @@ def assemble(
     stages: Sequence[Definition],
     tf32: bool = False,
     deterministic: bool = True,
+    updates: Sequence[tuple[str, str]] = (),
 ) -> Program:
-    """The unscheduled program for `stages`, without those that no output needs."""
+    """The unscheduled program for `stages`, without those that no output needs. See `Signature.updates`."""
     whole = {x.tensor.name: Operation(x.tensor.name, x.axes, x.value, x.combiner) for x in stages}
     needed = reachable([tensor.name for tensor in outputs], {name: op.sources for name, op in whole.items()})
     statements = in_running_order([op for name, op in whole.items() if name in needed])
@@ -65,9 +66,27 @@ def assemble(
     signature = Signature(
         tuple(inputs), tuple(outputs), tuple(dict.fromkeys(variables)), tuple(requirements.items()), tf32, deterministic
     )
+    signature = replace(signature, updates=_checked_updates(signature, updates))
     declared = {stage.tensor.name: stage.declared for stage in stages}
     buffers = tuple(Buffer(t.name, t.shape, t.dtype, declared=declared.get(t.name)) for t in tensors.values())
     return Program(signature, buffers, statements)
+
+
+def _checked_updates(signature: Signature, updates: Sequence[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    """`updates` in the order of the outputs, so that the order in which they are given changes no key."""
+    inputs, outputs = ({tensor.name: tensor for tensor in side} for side in (signature.inputs, signature.outputs))
+    for output, source in updates:
+        if output not in outputs or source not in inputs:
+            raise DeclarationError(f"updates must map an output to an input, and maps {output} to {source}.")
+        if replace(outputs[output], name=source) != inputs[source]:
+            raise DeclarationError(
+                f"{outputs[output]} cannot update {inputs[source]}. They must have the same shape and dtype."
+            )
+    names = [name for pair in updates for name in pair]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DeclarationError(f"updates names {repeated[0]} twice. An input's memory holds one output.")
+    sources = dict(updates)
+    return tuple((name, sources[name]) for name in outputs if name in sources)
 
 
 def rebuild(program: Program, values: Mapping[Var, Expr], anonymous: bool = False) -> Program:
@@ -97,6 +116,7 @@ def rebuild(program: Program, values: Mapping[Var, Expr], anonymous: bool = Fals
         stages,
         signature.tf32,
         signature.deterministic,
+        [(names[output], names[source]) for output, source in signature.updates],
     )
 
 

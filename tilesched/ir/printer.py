@@ -15,7 +15,9 @@ _REDUCTIONS = {"add": "sum", "mul": "product", "and": "all", "or": "any"}
 
 def show_program(program: Program) -> str:
     signature = program.signature
-    lines = [f"input {tensor}" for tensor in signature.inputs] + [f"output {tensor}" for tensor in signature.outputs]
+    notes = {output: [f"updates {source}"] for output, source in signature.updates}
+    lines = [f"input {tensor}" for tensor in signature.inputs]
+    lines += [f"output {tensor}" + _comment(notes.get(tensor.name, [])) for tensor in signature.outputs]
     temporary = [b for b in program.buffers if b.memory == "global" and b.name in program.operations]
     lines += [f"workspace {buffer}" for buffer in temporary if not program.is_output(buffer.name)]
     for role in program.roles:

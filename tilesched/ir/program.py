@@ -42,6 +42,8 @@ class Buffer(Tensor):
     """Whether this buffer is the final rescale factor of online sums, which cancels in their quotients."""
     why: str | None = None
     """Why an intermediate goes through global memory, for the kernel's report."""
+    overwritten: bool = False
+    """An output may overwrite this input, so all threads that load one element must do so before any goes on."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Store:
     """The launch is repeated for each value of this scalar, and the buffer keeps what the earlier ones stored."""
     remote: Remote | None = None
     """The caller then fills the buffer. For one GPU alone, the meaning is the same as without."""
+    partial: bool = False
+    """The buffer is an output that updates an input, and keeps that input's elements wherever nothing is stored."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -171,6 +175,10 @@ class Operation(Statement):
     @property
     def is_remote(self) -> bool:
         return bool(self.store and self.store.remote)
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.store and self.store.partial)
 
     @cached_property
     def sources(self) -> tuple[str, ...]:

@@ -47,6 +47,14 @@ class Signature:
     """Tensor cores may multiply float32 inputs as tf32, which has 10 bits of mantissa."""
     deterministic: bool = True
     """Results are the same bits from run to run. Otherwise floats may be summed by atomics, in any order."""
+    updates: tuple[tuple[str, str], ...] = ()
+    """The names of each output that lives in an input's memory, and of that input."""
+
+    @property
+    def updated(self) -> dict[int, int]:
+        """`updates` by position: for an output, its input."""
+        inputs, outputs = ([tensor.name for tensor in side] for side in (self.inputs, self.outputs))
+        return {outputs.index(output): inputs.index(source) for output, source in self.updates}
 
     def check_count(self, count: int) -> None:
         if count != len(self.inputs):
@@ -58,6 +66,8 @@ class Signature:
         pairs = list(zip(self.inputs, arguments, strict=True))
         if missing := [tensor.name for tensor, argument in pairs if argument is None and tensor.name in read]:
             raise ArgumentError(f"{missing[0]} is None, but the operator reads it.")
+        if missing := [self.inputs[n].name for n in self.updated.values() if arguments[n] is None]:
+            raise ArgumentError(f"{missing[0]} is None, but the operator updates it.")
         return replace(self, inputs=tuple(tensor for tensor, argument in pairs if argument is not None))
 
     def named(self, given: Mapping[str, Any]) -> Values:

@@ -44,6 +44,8 @@ def derive_channels(unit: Unit) -> Unit:
                 or not stored.isdisjoint(node.sources)
             ):
                 marks.before[n].append(Sync(role_of(node), "role"))  # other threads may have written what it reads
+            if isinstance(node, Task) and _loads_twice(unit, node):
+                marks.after[n].append(Sync(role_of(node), "role"))
         return marks.statements()
 
     marked = transform_bodies(unit.body, mark)
@@ -54,6 +56,16 @@ def derive_channels(unit: Unit) -> Unit:
                 "its barriers. Give each reader a copy of its own with cache_read."
             )
     return replace(unit, body=marked, channels=tuple(channels))
+
+
+def _loads_twice(unit: Unit, task: Task) -> bool:
+    """Whether several threads of a task may load one element of an input that the launch then overwrites."""
+    buffers = unit.storage.buffers
+    if not any(buffers[name].overwritten for name in task.sources) or buffers[task.name].memory == "global":
+        return False
+    if task.layout is None:
+        return bool(task.combiner)
+    return task.layout.first_holder(range(len(task.layout.positions))) is not TRUE
 
 
 class _Protocol:

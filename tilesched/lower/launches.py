@@ -35,13 +35,15 @@ def split_launches(program: Program, target: Target, name: str) -> list[Unit]:
     for op in program.operations.values():
         with blaming(op):
             instruction_of(op).accepts(op, program)
-    bodies = _bodies(program, place(program))
+    bodies = launch_bodies(program, place(program))
     units: list[Unit] = []
     for body in bodies:
         if isinstance(loop := body[0], For) and loop.kind == "launch":
             inner = [x for x in loop.body if not (isinstance(x, Alloc) and program.by_name[x.name].memory == "global")]
             units += _fills(program, target, name, body, True)
-            repeated = (unit for own in _bodies(program, inner) for unit in _units(program, target, name, own, True))
+            repeated = (
+                unit for own in launch_bodies(program, inner) for unit in _units(program, target, name, own, True)
+            )
             units += [replace(unit, chunk=loop.var) for unit in repeated]
         elif isinstance(loop, For) and loop.kind == "scan":
             units.append(scan_unit(program, target, f"{name}_{loop.var.name}", loop))
@@ -59,7 +61,8 @@ def in_launch_order(units: list[Unit], parts: list[T], bind: Callable[[T, dict[V
     return found
 
 
-def _bodies(program: Program, statements: Iterable[Statement]) -> list[list[Statement]]:
+def launch_bodies(program: Program, statements: Iterable[Statement]) -> list[list[Statement]]:
+    """Top-level statements, with their allocations placed, in runs that share on-chip buffers."""
     bodies: list[list[Statement]] = []
     waiting: set[str] = set()
     for node in statements:
@@ -85,17 +88,22 @@ def _fills(program: Program, target: Target, name: str, body: list[Statement], a
 
 def _initial_fill(program: Program, op: Operation) -> Program:
     """The launch before a scatter, which sets its result to the combiner's identity, or that which zeroes flags."""
-    buffer, room = program.by_name[op.name], _FILLED
+    buffer = program.by_name[op.name]
     axes = tuple(whole_axis(f"i{d}", ZERO, extent) for d, extent in enumerate(buffer.shape))
     value = cast(buffer.dtype, identity((op.store and op.store.combiner) or "add", buffer.dtype))
-    fill, factors = Program(program.signature, (buffer,), (Operation(op.name, axes, value),)), []
-    for extent in reversed(buffer.shape):
+    return spread_over_blocks(Program(program.signature, (buffer,), (Operation(op.name, axes, value),)), op.name)
+
+
+def spread_over_blocks(program: Program, name: str) -> Program:
+    """Tile a fill or a copy that the compiler has added."""
+    factors, room, fallback = [], _FILLED, program.fallback
+    for extent in reversed(program.by_name[name].shape):
         factors.append(max(min(extent.high, room), 1))
         room //= factors[-1]
     for d, factor in enumerate(reversed(factors)):
-        fill, (loop, _) = split(fill, StageAxis(Stage(op.name), d, f"i{d}"), factor)
-        fill, _ = bind(fill, [loop], "block")
-    return fill
+        program, (loop, _) = split(program, StageAxis(Stage(name), d, f"i{d}"), factor)
+        program, _ = bind(program, [loop], "block")
+    return replace(program, fallback=fallback)
 
 
 def _unit(program: Program, target: Target, body: Body, name: str, is_one_of_several: bool) -> Unit:

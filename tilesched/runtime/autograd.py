@@ -35,7 +35,10 @@ def has_tangent(tensors: Sequence[Any]) -> bool:
 
 
 def check_call(name: str, signature: Signature, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> bool:
-    """Refuse a call that PyTorch would silently get wrong. True if it must go through `without_gradient`."""
+    """Refuse a call that PyTorch would silently get wrong. True if it must go through `without_gradient`.
+
+    `outputs` are the arrays that the call overwrites, if any, with None for each output that it allocates.
+    """
     if not (torch := sys.modules.get("torch")):
         return False
     if not (tensors := [x for x in (*inputs, *(outputs or ())) if isinstance(x, torch.Tensor)]):
@@ -49,7 +52,7 @@ def check_call(name: str, signature: Signature, inputs: Sequence[Any], outputs: 
         if isinstance(array, torch.Tensor) and array.is_inference() and not torch.is_inference_mode_enabled():
             raise ArgumentError(
                 f"The array given for {tensor.name} is an inference tensor, which cannot be written outside "
-                "torch.inference_mode(). Give out= a clone of it."
+                f"torch.inference_mode(). Give {'the kernel' if signature.updates else 'out='} a clone of it."
             )
     needs_tangent = has_tangent(tensors)
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
@@ -59,6 +62,7 @@ def check_call(name: str, signature: Signature, inputs: Sequence[Any], outputs: 
         raise ArgumentError(f"{name} has no gradient, so forward-mode AD would lose a tangent. Detach its arguments.")
     if outputs is not None or not isinstance(inputs[0], torch.Tensor):
         where = "with out=" if outputs else "that returns another library's arrays"
+        where = "that updates an input" if signature.updates else where
         raise ArgumentError(
             f"Autograd cannot follow a call of {name} {where}, but one of its arguments requires a gradient. "
             "Call it under torch.no_grad() or torch.inference_mode()."

@@ -97,8 +97,30 @@ def overlaps_itself(view: View) -> bool:
     return False
 
 
-def check_memory(tensors: Sequence[Tensor], views: Sequence[View], inputs: int) -> None:
-    """Refuse misaligned arrays, and outputs that overlap anything. The first `inputs` tensors are only read."""
+def same_layout(a: View, b: View) -> bool:
+    """Whether two arrays would be the same one, if they started at the same address."""
+    steps = zip(a.shape, a.strides, b.strides, strict=False)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(x == y for extent, x, y in steps if extent > 1)
+
+
+def not_the_input(signature: Signature, output: int) -> ArgumentError:
+    name, source = signature.outputs[output].name, signature.inputs[signature.updated[output]].name
+    return ArgumentError(f"{name} updates {source} in place, so out= must give that same array for it.")
+
+
+def check_memory(signature: Signature, views: Sequence[View]) -> list[tuple[str, str]]:
+    """Refuse misaligned arrays, and outputs that overlap anything, except for being exactly an input.
+
+    Returns those outputs and inputs, for `check_in_place`.
+    """
+    tensors, inputs, aliases = (*signature.inputs, *signature.outputs), len(signature.inputs), []
+
+    def is_same(a: View, b: View) -> bool:
+        return same_layout(a, b) and (a.pointer == b.pointer or 0 in a.shape)
+
+    for output, source in signature.updated.items():
+        if not is_same(views[inputs + output], views[source]):
+            raise not_the_input(signature, output)
     views = [view._replace(dtype="uint8") if view.dtype in _PAIRS else view for view in views]
     for n, (tensor, view) in enumerate(zip(tensors, views, strict=True)):
         if view.pointer % size_of(view.dtype):
@@ -109,11 +131,28 @@ def check_memory(tensors: Sequence[Tensor], views: Sequence[View], inputs: int) 
             raise ArgumentError(
                 f"The elements of the output {tensor.name} overlap one another (strides {view.strides})."
             )
-        for other, theirs in zip(tensors[:n], map(bytes_of, views), strict=False):
-            if theirs and own.start < theirs.stop and theirs.start < own.stop:
+        for m, (other, theirs) in enumerate(zip(tensors[:n], map(bytes_of, views), strict=False)):
+            if m < inputs and is_same(view, views[m]):
+                aliases.append((tensor.name, other.name))
+            elif theirs and own.start < theirs.stop and theirs.start < own.stop:
+                updated = dict(signature.updates).get(tensor.name)
                 raise ArgumentError(
-                    f"The output {tensor.name} overlaps {other.name} in memory. Give out= an array of its own."
+                    f"The output {tensor.name} overlaps {other.name} in memory. "
+                    f"Give {f'{updated}, which it updates,' if updated else 'out='} an array of its own."
                 )
+    return aliases
+
+
+def check_in_place(signature: Signature, variant: Variant, aliases: Sequence[tuple[str, str]]) -> None:
+    """Refuse outputs that are also inputs, unless the variant was shown to be safe for that when it was built."""
+    for output, source in (pair for pair in aliases if pair not in variant.in_place and pair not in signature.updates):
+        causes = (why for *pair, why in variant.hazards if pair == [output, source])
+        cause = next(causes, "the kernel was not built to write it in place")
+        if updated := dict(signature.updates).get(output):
+            advice = f"Give {updated}, which it updates, an array of its own."
+        else:
+            advice = f"Give out= an array of its own, or declare Operator(..., updates={{{output}: {source}}})."
+        raise ArgumentError(f"The output {output} overlaps {source} in memory, and {cause}. {advice}")
 
 
 def by_nearness(plan: Plan, values: Values) -> list[Variant]:
@@ -152,4 +191,7 @@ def worth_copying(plan: Plan, values: Values) -> list[int]:
         return choose_variant(plan, dense | {variable: values[variable] for variable in own})[1] is not None
 
     to_copy = [] if choose_variant(plan, dense)[1] else [n for n, tensor in enumerate(tensors) if hinders(tensor)]
+    for output, source in plan.signature.updated.items():  # they are one array, and share a copy
+        if not (pair := {len(plan.signature.inputs) + output, source}).isdisjoint(to_copy):
+            to_copy = sorted(pair.union(to_copy))
     return [] if any(is_packed(tensors[n].dtype) for n in to_copy) else to_copy

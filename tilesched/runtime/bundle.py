@@ -222,7 +222,8 @@ def _group(name: object, given: object) -> list[Kernel]:
 
 def _interface(plan: Plan) -> object:
     sides = plan.signature.inputs, plan.signature.outputs
-    return tuple(tuple((t.dtype, *(extent.high for extent in t.shape)) for t in side) for side in sides)
+    tensors = (tuple((t.dtype, *(extent.high for extent in t.shape)) for t in side) for side in sides)
+    return *tensors, tuple(plan.signature.updated.items())
 
 
 def _packed(name: str, kernel: Kernel) -> tuple[dict[str, Any], bytes]:

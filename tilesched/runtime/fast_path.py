@@ -9,7 +9,7 @@ from tilesched.errors import DeviceError
 from tilesched.runtime import driver
 from tilesched.runtime.arrays import View
 from tilesched.runtime.autograd import observer
-from tilesched.runtime.binding import bytes_of
+from tilesched.runtime.binding import bytes_of, same_layout
 from tilesched.runtime.formulas import formulas
 from tilesched.runtime.launch import Prepared
 from tilesched.runtime.plan import Plan
@@ -46,6 +46,16 @@ def _matcher(torch: Any, arrays: Sequence[Any]) -> Callable[..., bool]:
     return check
 
 
+def _in_place_matcher(torch: Any, arrays: Sequence[Any], inputs: int) -> Callable[..., bool]:
+    """As `_matcher`, but the outputs that are also inputs in `arrays` must be those inputs again."""
+    twins = {n: m for m in range(inputs) for n in range(inputs, len(arrays)) if arrays[n] is arrays[m]}
+    if not twins:
+        return _matcher(torch, arrays)
+    distinct = [n for n in range(len(arrays)) if n not in twins]
+    matches = _matcher(torch, [arrays[n] for n in distinct])
+    return lambda *given: all(given[n] is given[m] for n, m in twins.items()) and matches(*[given[n] for n in distinct])
+
+
 def _span(view: View) -> tuple[int, int]:
     """The byte range of `view`, relative to its pointer."""
     reached = bytes_of(view)
@@ -77,14 +87,30 @@ class _Layout:
             for tensor in (*signature.inputs, *signature.outputs, *call.variant.workspaces)
         ]
         public = self.inputs + len(signature.outputs)
-        spans = [_span(view) for view in call.views[:public]] if self.given == public else []
+        views, names = call.views, [tensor.name for tensor in (*signature.inputs, *signature.outputs)]
+        updated = {self.inputs + output: source for output, source in signature.updated.items()}
+        self.written = [*range(self.inputs, self.given), *updated.values()]
+        """The caller's tensors that a call overwrites."""
+        self.updates = [(n, source, same_layout(views[n], views[source])) for n, source in updated.items()]
+        spans = {n: _span(views[n]) for n in (*range(self.given), *updated)} if self.written else {}
         self.clashes = [
-            (n, other, spans[other][0] - spans[n][1], spans[other][1] - spans[n][0])
-            for n in range(self.inputs, self.given)
-            for other in range(n)
+            (
+                n,
+                other,
+                spans[other][0] - spans[n][1],
+                spans[other][1] - spans[n][0],
+                (names[n], names[other]) in call.variant.in_place and same_layout(views[n], views[other]),
+            )
+            for n in spans
+            for other in spans
+            if n >= self.inputs and other < n and other != updated.get(n)
         ]
-        """An output, another array, and the range of pointer differences at which they overlap."""
-        self.allocations = [(v.shape, v.strides, getattr(torch, v.dtype)) for v in call.views[self.given : public]]
+        """An output, another array, the range of pointer differences at which they overlap, and if they may be one."""
+        self.allocations: list[int | tuple[tuple[int, ...], tuple[int, ...], Any]] = [
+            updated.get(n, (views[n].shape, views[n].strides, getattr(torch, views[n].dtype)))
+            for n in range(self.given, public)
+        ]
+        """For each output that is not given, the input that it updates, or else its shape, strides and dtype."""
         *self.offsets, size = formulas([*call.variant.arena.offsets, call.variant.arena.size])(call.values)
         self.workspace = (size,), (1,), torch.uint8
         self.results = slice(self.inputs, public) if public > self.inputs + 1 else None
@@ -96,22 +122,25 @@ class _Layout:
         """
         self.misses += 1
         if self.misses.bit_count() == 1:
-            self.matches = _matcher(self.torch, arrays)
+            self.matches = _in_place_matcher(self.torch, arrays, self.inputs)
 
     def run(self, given: Sequence[Any]) -> Any:
         """The results, or None if the call needs the slow path."""
         if self.requires_grad and self.torch.is_grad_enabled():
             return None
-        written = () if self.allocations else given[self.inputs :]
+        written = list({id(given[n]): given[n] for n in self.written}.values()) if self.written else ()
         for output in written:
             if output.is_inference() and not self.torch.is_inference_mode_enabled():
                 return None
         arrays = [*given]
         for allocation in self.allocations:
-            arrays.append(self.empty(*allocation))
+            arrays.append(given[allocation] if isinstance(allocation, int) else self.empty(*allocation))
         pointers = [array.data_ptr() for array in arrays]
-        for n, other, low, high in self.clashes:
-            if low < pointers[n] - pointers[other] < high:
+        for n, source, is_alike in self.updates:
+            if pointers[n] != pointers[source] or not is_alike:
+                return None
+        for n, other, low, high, may_be_one in self.clashes:
+            if low < (distance := pointers[n] - pointers[other]) < high and (distance or not may_be_one):
                 return None
         if not self.start(pointers):
             return None
@@ -224,7 +253,11 @@ class FastPath:
         count, types, strided = len(inputs), self._types, self._strided
         dispatch_modes, forward_ad = self._dispatch_modes, self._forward_ad
         layout = self._layouts.get(_key(called, count, ""))
-        if layout is None or any(a.data_ptr() != b.data_ptr() for a, b in zip(called, inputs, strict=False)):
+        if (
+            layout is None
+            or layout.updates
+            or any(a.data_ptr() != b.data_ptr() for a, b in zip(called, inputs, strict=False))
+        ):
             return None
         matches, allocation = _matcher(layout.torch, inputs), (tuple(result.shape), result.stride(), result.dtype)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilesched.errors import ArgumentError, DeviceError, TileschedWarning
-from tilesched.ir.signature import Values, check_dtype, check_shape
+from tilesched.ir.signature import Signature, Values, check_dtype, check_shape
 from tilesched.ir.text import listing
 from tilesched.runtime import autograd, driver
 from tilesched.runtime.architecture import architecture, shared_limit
@@ -19,11 +19,13 @@ from tilesched.runtime.arrays import JAX, OTHER, Library, View, library_of, stre
 from tilesched.runtime.binding import (
     Described,
     bind_inputs,
+    check_in_place,
     check_memory,
     choose_variant,
     dense_view,
     in_elements,
     locate,
+    not_the_input,
     shape_in_elements,
     worth_copying,
 )
@@ -42,11 +44,18 @@ _SEQUENCES = (list, tuple)
 Named = tuple[tuple[str, Any], ...]
 
 
+def _in_place(signature: Signature, inputs: Sequence[Any]) -> list[Any] | None:
+    """For each output, the input that it updates or None. None if there are no updates."""
+    updated = signature.updated
+    return [inputs[updated[n]] if n in updated else None for n in range(len(signature.outputs))] if updated else None
+
+
 class Kernel:
     """A compiled operator. Call it with the operator's inputs; it returns the output, or a tuple of several.
 
     PyTorch, CuPy and JAX arrays are used in place, on the caller's current stream; NumPy arrays are copied
-    to the GPU and back. `origin` is "manual", "measured", "transferred" or "predicted".
+    to the GPU and back. `origin` is "manual", "measured", "transferred" or "predicted". An output that updates an
+    input is written into that input, which is returned.
     """
 
     def __init__(self, plan: Plan, schedule: Any = None, origin: str = "manual") -> None:
@@ -99,6 +108,10 @@ class Kernel:
         if outputs is not None and len(outputs) != len(signature.outputs):
             raise ArgumentError(f"{self.name} has {len(signature.outputs)} outputs, but out= gives {len(outputs)}.")
         named = tuple((variable.name, value) for variable, value in signature.named(scalars).items()) if scalars else ()
+        if outputs is None:
+            outputs = _in_place(signature, inputs)
+        elif any(array is None for array in outputs):
+            raise ArgumentError(f"out= must give an array for each output of {self.name}, not None.")
         if all(isinstance(array, np.ndarray | np.generic) for array in arrays):
             results = self._call_on_host(inputs, outputs, stream, named)
         elif autograd.check_call(self.name, signature, inputs, outputs):
@@ -109,16 +122,25 @@ class Kernel:
 
     def _call_on_host(self, inputs: Sequence[Any], outputs: list[Any] | None, stream: Any, named: Named) -> list[Any]:
         values, _ = self._bind(tuple((array.shape, array.dtype.name) for array in inputs), named, True)
-        for tensor, array in zip(self.plan.signature.outputs, outputs or (), strict=False):
+        signature = self.plan.signature
+        outputs = outputs or [None] * len(signature.outputs)
+        for output, source in signature.updated.items():
+            ours, theirs = outputs[output], inputs[source]
+            if ours is not theirs and ours.__array_interface__ != theirs.__array_interface__:
+                raise not_the_input(signature, output)
+        for tensor, array in (pair for pair in zip(signature.outputs, outputs, strict=True) if pair[1] is not None):
             check_dtype(tensor, array.dtype.name)
             check_shape(tensor, array.shape, values)
             if not array.flags.writeable:
                 raise ArgumentError(f"The array given for {tensor.name} is read-only.")
-        results = self._call_on_device([DeviceArray.of(array) for array in inputs], None, stream, named, wait=True)
-        copies = [result.numpy() for result in results]
-        for array, copy in zip(outputs or (), copies, strict=False):
-            array[...] = copy
-        return outputs or copies
+        arrays = [DeviceArray.of(array) for array in inputs]
+        results = self._call_on_device(arrays, _in_place(signature, arrays), stream, named, wait=True)
+        for n, result in enumerate(results):
+            if outputs[n] is None:
+                outputs[n] = result.numpy()
+            else:
+                outputs[n][...] = result.numpy()
+        return outputs
 
     def _call_on_device(
         self,
@@ -129,8 +151,12 @@ class Kernel:
         wait: bool = False,
         key: Key | None = None,
     ) -> list[Any]:
-        signature, arrays = self.plan.signature, [*inputs, *(outputs or ())]
-        tensors = (*signature.inputs, *signature.outputs)
+        """`outputs` has None for each one to allocate, or is None to allocate all."""
+        signature, count = self.plan.signature, len(inputs)
+        outputs = [*(outputs or [None] * len(signature.outputs))]
+        given = [n for n, array in enumerate(outputs) if array is not None]
+        arrays = [*inputs, *(outputs[n] for n in given)]
+        tensors = (*signature.inputs, *(signature.outputs[n] for n in given))
         libraries = [library_of(array, tensor.name) for array, tensor in zip(arrays, tensors, strict=False)]
         devices = [library.device(array) for library, array in zip(libraries, arrays, strict=True)] or [
             driver.current_device().ordinal
@@ -142,33 +168,33 @@ class Kernel:
             )
             raise ArgumentError(f"The arrays must all be on one GPU, or all be NumPy arrays; {', '.join(places)}.")
         if JAX in libraries[len(inputs) :]:
-            raise ArgumentError("JAX arrays are immutable, so they cannot be given as out=.")
+            raise ArgumentError("JAX arrays are immutable, so they cannot be given as out=, or be updated.")
         library = libraries[0] if libraries else OTHER  # allocates the results
         home = next((owner for owner in libraries if owner.has_streams), OTHER)  # stream and workspaces
         handle = home.stream(device) if stream is None else stream_handle(stream)
         keep: list[Any] = []
         views = [owner.view(array, handle, keep) for owner, array in zip(libraries, arrays, strict=True)]
-        described = tuple((view.shape, view.dtype) for view in views[: len(inputs)])
-        is_new = outputs is None
-        if outputs is None:
-            shapes = zip(self._bind(described, named)[1], signature.outputs, strict=True)
-            outputs = [
-                library.empty(*library.stored(shape, tensor.dtype), device, handle, next(iter(inputs), None))
-                for shape, tensor in shapes
-            ]
-            views += [library.view(array, handle, keep) for array in outputs]
+        described = tuple((view.shape, view.dtype) for view in views[:count])
+        for n in (new := [n for n in range(len(outputs)) if n not in given]):
+            stored = library.stored(self._bind(described, named)[1][n], signature.outputs[n].dtype)
+            outputs[n] = library.empty(*stored, device, handle, next(iter(inputs), None))
+            views.insert(count + n, library.view(outputs[n], handle, keep))
         one_library = library.has_streams and libraries.count(library) == len(libraries)
         may_copy = one_library and stream is None
         one_stream = may_copy or (one_library and handle == library.stream(device))
         uses = [] if one_stream else [StreamUse(x, libraries[n], n >= len(inputs)) for n, x in enumerate(arrays)]
-        if is_new and not library.has_streams:  # the others allocate on the call's stream
-            uses += [StreamUse(array, library, True) for array in outputs]
+        if not library.has_streams:  # the others allocate on the call's stream
+            uses += [StreamUse(outputs[n], library, True) for n in new]
         with driver.using(device):
             variant, values, prepared, to_copy = self._choose(tuple(views), named, device, handle, may_copy)
-            if not is_new:
-                autograd.mark_written(outputs)
+            if given:  # an updated input and its array in out= may count their versions apart
+                written = [*arrays[count:], *(inputs[n] for n in signature.updated.values())]
+                autograd.mark_written(list({id(array): array for array in written}.values()))
             if to_copy:
-                copies = {n: library.empty(views[n].shape, views[n].dtype, device, handle, None) for n in to_copy}
+                shared = {count + n: source for n, source in signature.updated.items() if source in to_copy}
+                own = (n for n in to_copy if n not in shared)
+                copies = {n: library.empty(views[n].shape, views[n].dtype, device, handle, None) for n in own}
+                copies |= {n: copies[source] for n, source in shared.items()}
                 self._call_on_copies(library, [*inputs, *outputs], copies, named)
             with ordered(uses, keep, device, handle, stream) if uses else nullcontext():
                 for launch in prepared:
@@ -216,12 +242,13 @@ class Kernel:
         values = dict(self._bind(tuple((view.shape, view.dtype) for view in views[:count]), named)[0])
         for tensor, view in zip(signature.outputs, views[count:], strict=True):
             check_shape(tensor, shape_in_elements(tensor, view.shape, view.dtype), values)
-        check_memory(tensors, views, count)
+        aliases = check_memory(signature, views)
         if all(0 in view.shape for view in views[count:]):
             return None, values, [], []
         for tensor, view in zip(tensors, views, strict=True):
             locate(values, tensor, in_elements(tensor, view))
         variant, unmet = choose_variant(self.plan, values)
+        check_in_place(signature, variant, aliases)
         if unmet and not any(0 in view.shape for view in views):
             if may_copy and (to_copy := worth_copying(self.plan, values)):
                 names = listing([tensors[n].name for n in to_copy])

@@ -108,6 +108,13 @@ class Variant:
     """As `Kernel.origin`, for a variant that has `sizes`."""
     cuts: tuple[tuple[Tensor, str], ...] = ()
     """The tensors that are written before a launch boundary, each with the reason."""
+    hazards: tuple[tuple[str, str, str], ...] = ()
+    """Each output and input of one shape and dtype, with why they cannot be one array, or "" if they can."""
+
+    @cached_property
+    def in_place(self) -> frozenset[tuple[str, str]]:
+        """The outputs and inputs that can be one array."""
+        return frozenset((output, source) for output, source, why in self.hazards if not why)
 
     @property
     def shared_bytes(self) -> int:

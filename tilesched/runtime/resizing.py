@@ -74,6 +74,7 @@ class _Template:
     def __init__(self, plan: Plan, call: Checked) -> None:
         signature, self.call = plan.signature, call
         self.inputs = len(signature.inputs)
+        self.updated = {self.inputs + output: source for output, source in signature.updated.items()}
         self.tensors = (*signature.inputs, *signature.outputs, *call.variant.workspaces)
         self.shapes = [formulas(tensor.shape) for tensor in self.tensors]
         self.conditions = formulas([condition for condition, _ in (*signature.requirements, *call.variant.guards)])
@@ -84,12 +85,11 @@ class _Template:
             shape, is_given = tuple(map(int, self.shapes[n](values))), n < len(shapes)
             if is_given and shape != shapes[n]:
                 return None
-            if shape == before.shape and (not is_given or strides[n] == before.strides):
+            own = strides[n] if is_given else strides[self.updated[n]] if n in self.updated else None
+            if shape == before.shape and own in (None, before.strides):
                 continue
-            view = views[n] = View(
-                before.pointer, shape, strides[n] if is_given else dense_strides(shape), before.dtype
-            )
-            if min(shape) < 1 or (is_given and n >= self.inputs and overlaps_itself(view)):
+            view = views[n] = View(before.pointer, shape, own or dense_strides(shape), before.dtype)
+            if min(shape) < 1 or (own and n >= self.inputs and overlaps_itself(view)):
                 return None
             locate(values, self.tensors[n], view)
         if not all(self.conditions(values)):

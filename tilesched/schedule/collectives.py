@@ -17,6 +17,8 @@ def store_across(program: Program, stage: Stage, collective: str, ranks: int) ->
     op, result = stage.operation(program), stage.buffer(program)
     if collective not in COLLECTIVES:
         raise Refusal(f"the collective must be one of {', '.join(COLLECTIVES)}, not {collective!r}.")
+    if source := dict(program.signature.updates).get(op.name):
+        raise Refusal(f"{op.name} updates {source} in place, so other GPUs cannot write it.")
     if not program.is_output(op.name) or program.readers(op.name) or op.combiner or op.is_atomic or not result.shape:
         raise Refusal(f"{op.name} must be an elementwise output that nothing reads. For a sum, use cache_write.")
     if result.dtype not in _SENT:

@@ -53,6 +53,8 @@ def subprogram(program: Program, stages: Iterable[str], recomputed: Iterable[str
         return program.is_output(name) or name in extents or any(op.name not in inside for op in program.readers(name))
 
     sources = dict.fromkeys(program.by_name[source] for op in ops for source in op.sources if source not in inside)
+    updates = [(output, program.by_name[source]) for output, source in program.signature.updates if output in own]
+    sources |= dict.fromkeys(source for output, source in updates if program.operations[output].is_partial)
     inputs = tuple(Tensor(x.name, x.shape, x.dtype) for x in sources)
     buffers = [*(Buffer(x.name, x.shape, x.dtype) for x in inputs), *(program.by_name[op.name] for op in ops)]
     outputs = tuple(Tensor(x.name, x.shape, x.dtype) for x in buffers if x.name in own and is_needed(x.name))
@@ -60,7 +62,8 @@ def subprogram(program: Program, stages: Iterable[str], recomputed: Iterable[str
     used.update(var for op in ops for e in op.expressions for var in e.variables)
     variables = tuple(var for var in program.signature.variables if var in used)
     signature = replace(program.signature, inputs=inputs, outputs=outputs, variables=variables, requirements=())
-    return Program(signature, tuple(buffers), tuple(ops))
+    pairs = tuple((output, source.name) for output, source in updates if source in sources)
+    return Program(replace(signature, updates=pairs), tuple(buffers), tuple(ops))
 
 
 def begin_kernel(program: Program, stages: list[Stage], recompute: list[Stage] | None = None) -> tuple[Program, None]:
