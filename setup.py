@@ -42,5 +42,8 @@ setup(
         "dask": ["distributed"],
         "dev": ["distributed", "mypy==2.5.0", "pytest", "pytest-xdist", "ruff==0.17.8", "setuptools>=70.1"],
     },
-    entry_points={"console_scripts": ["tilesched = tilesched.autotune.cli.main:main"]},
+    entry_points={
+        "console_scripts": ["tilesched = tilesched.autotune.cli.main:main"],
+        "torch_dynamo_backends": ["tilesched = tilesched.autotune.backend.entry:backend"],
+    },
 )

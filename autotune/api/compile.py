@@ -69,8 +69,12 @@ def compile_from(
     rule: Rule | None,
     log: PathLike | None = None,
     strict: bool = False,
+    fallback: bool = True,
 ) -> Kernel:
-    """`compile` from a scanned log. It warns of a miss only if `log` gives that log's name."""
+    """`compile` from a scanned log. It warns of a miss only if `log` gives that log's name.
+
+    Without `fallback`, the kernel lacks the plain schedule, and equal launches of other operators share its code.
+    """
     records = [entry for entry in entries if entry.target == target.name]
     points: Sequence[Point] = size_points(operator.signature, sizes, _TYPICAL_EXTENT)
     if not sizes and extents_at(operator, points[0]):
@@ -79,7 +83,7 @@ def compile_from(
     chosen: dict[object, Kernel] = {}  # a kernel of the graph may be the same at several sizes
     for point in distinct(operator, points):
         whole = graph.winning_whole(point, records) if graph else records_at(operator, point, records)
-        found = {operator: from_records(operator, target, whole, stacklevel=4)}
+        found = {operator: from_records(operator, target, whole, stacklevel=4, shared=not fallback)}
         if graph and not found[operator]:
             found = {}
             for x in graph.counts:
@@ -97,13 +101,14 @@ def compile_from(
             if strict and not record.device:
                 raise LogError(f"{log} has only a prediction for {record.operator!r} on {target}. Tune it on a GPU.")
         parts = {x: pair[0] for x, pair in found.items() if pair}
-        history, shared = samples_from(records, target.name) if missing else [], operator not in found
+        history, is_whole = samples_from(records, target.name) if missing else [], operator in found
+        shared = not (is_whole and fallback)
         for x in missing:
             at = point_of(x, point)
             if (key := (x, *at.values())) not in chosen:
                 chosen[key] = built(*transfer_or_predict(x, target, rule, at, records, history, shared), shared)
             parts[x] = chosen[key]
-        kernels.append((point, built(*joined(graph, parts)) if graph and shared else parts[operator]))
+        kernels.append((point, built(*joined(graph, parts), not fallback) if graph and not is_whole else parts[operator]))
     return dispatching(kernels)
 
 

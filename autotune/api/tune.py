@@ -9,7 +9,7 @@ from tilesched.autotune.api.compile import built, dispatching, distinct, from_re
 from tilesched.autotune.api.graph import Graph, point_of
 from tilesched.autotune.api.predict import transfer_or_predict
 from tilesched.autotune.api.session import TuningSession, budget_of, open_entries
-from tilesched.autotune.api.task_specs import task_specs
+from tilesched.autotune.api.task_specs import TaskSpec, task_specs
 from tilesched.autotune.files import PathLike
 from tilesched.autotune.log import Record, ranked
 from tilesched.autotune.log.query import Point, Trial, best_first, extents_at, full_record, records_at
@@ -139,6 +139,21 @@ def tune_all(
     A workload that fails has the reason in its row, and does not stop the others.
     """
     budget, specs = budget_of(trials, seconds, patience), task_specs(workloads, rule)
+    return tune_specs(specs, target, budget, log, observe, sizes, seed, runner, devices, scheduler)
+
+
+def tune_specs(
+    specs: Sequence[TaskSpec],
+    target: str | Target | None,
+    budget: Budget,
+    log: PathLike | None,
+    observe: Observer,
+    sizes: Sizes | None = None,
+    seed: int = 0,
+    runner: Runners = None,
+    devices: Devices = None,
+    scheduler: object = None,
+) -> list[Row]:
     check_sizes(sizes)
     with _opened(target, budget, log, seed, observe, runner, devices, scheduler) as session:
         planned: list[tuple[str, _Job | str]] = []

@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled variants. Entries are written atomically."""
+"""The on-disk cache of compiled variants and plans. Entries are written atomically."""
 
 import contextlib
 import hashlib
@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tilesched.errors import TileschedWarning
 from tilesched.ir.serialize import decode, encode
 from tilesched.runtime.atomic import DRAFTS, write_atomically
-from tilesched.runtime.plan import RECORDS, Variant
+from tilesched.runtime.plan import RECORDS, Plan, Variant
 
+Entry = TypeVar("Entry", Variant, Plan)
 LARGEST_CACHE = 2**31
 """The cache's size limit in bytes. Beyond it, the least recently used entries are deleted."""
 _ENTRY = "[0-9a-f]" * 32 + ".json"
@@ -35,18 +37,30 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
-def cached(key: object, make: Callable[[], Variant]) -> Variant:
-    """The entry for the JSON value `key`. One that is missing or damaged is made anew."""
-    path = directory() / f"{hashlib.sha256(json.dumps([_compiler_digest(), key]).encode()).hexdigest()[:32]}.json"
+def _path(key: object) -> Path:
+    return directory() / f"{hashlib.sha256(json.dumps([_compiler_digest(), key]).encode()).hexdigest()[:32]}.json"
+
+
+def lookup(key: object) -> Any:
+    """The entry for the JSON value `key`, or None if it is missing or damaged."""
+    path = _path(key)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         checksum, _, text = path.read_bytes().partition(b"\n")
         if checksum.decode() == hashlib.sha256(text).hexdigest():
-            variant: Variant = decode(json.loads(text), RECORDS)
+            entry = decode(json.loads(text), RECORDS)
             with contextlib.suppress(OSError):  # a read-only cache still serves
                 os.utime(path)
-            return variant
-    variant = make()
-    text = json.dumps(encode(variant)).encode()
+            return entry
+    return None
+
+
+def cached(key: object, make: Callable[[], Entry]) -> Entry:
+    """The entry for the JSON value `key`, which is made if need be."""
+    entry: Entry | None = lookup(key)
+    if entry is not None:
+        return entry
+    path, entry = _path(key), make()
+    text = json.dumps(encode(entry)).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
@@ -56,7 +70,7 @@ def cached(key: object, make: Callable[[], Variant]) -> Variant:
         )
     if path.name.startswith("0"):  # one new entry in 16, since a large folder is slow to list
         _evict(path.parent)
-    return variant
+    return entry
 
 
 def _evict(folder: Path) -> None:

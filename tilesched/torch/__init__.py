@@ -1,4 +1,4 @@
-"""Kernels inside PyTorch: as custom operators, and in place of a model's layers. See `docs/pytorch.md`."""
+"""Kernels inside PyTorch: for whole models (`docs/compile.md`), and as single operators (`docs/pytorch.md`)."""
 
 import importlib
 from collections.abc import Callable
@@ -8,13 +8,24 @@ from tilesched.errors import ArgumentError
 from tilesched.torch.operators import by_name, register
 
 if TYPE_CHECKING:
+    from tilesched.autotune.backend.entry import backend
+    from tilesched.autotune.backend.explain import Explanation, explain
     from tilesched.autotune.models.find import Found, find
     from tilesched.autotune.models.parallel import TensorParallel
     from tilesched.autotune.models.swap import Swap, swap
 
-__all__ = ["Found", "Swap", "TensorParallel", "custom_op", "find", "swap"]
+__all__ = ["Explanation", "Found", "Swap", "TensorParallel", "backend", "custom_op", "explain", "find", "swap"]
 
-_HOMES = {"Found": "find", "find": "find", "Swap": "swap", "swap": "swap", "TensorParallel": "parallel"}
+_HOMES = {
+    "Explanation": "backend.explain",
+    "Found": "models.find",
+    "Swap": "models.swap",
+    "TensorParallel": "models.parallel",
+    "backend": "backend.entry",
+    "explain": "backend.explain",
+    "find": "models.find",
+    "swap": "models.swap",
+}
 
 
 def custom_op(kernel: Any, *, log: Any = None, interpret: bool = False) -> Callable[..., Any]:
@@ -37,4 +48,4 @@ def custom_op(kernel: Any, *, log: Any = None, interpret: bool = False) -> Calla
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tilesched.autotune.models.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"tilesched.autotune.{_HOMES[name]}"), name)

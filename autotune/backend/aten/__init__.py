@@ -1,0 +1,17 @@
+"""The table from ATen calls to tensor expressions. An entry takes its call's arguments in the order of the schema."""
+
+from tilesched.autotune.backend.aten import (  # noqa: F401
+    attention,
+    convolution,
+    creation,
+    flex,
+    indexing,
+    matmul,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
+from tilesched.autotune.backend.aten.table import TABLE
+
+__all__ = ["TABLE"]

@@ -1,0 +1,145 @@
+"""`scaled_dot_product_attention` as one operator in each pass, whatever its mask and whichever the device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep, float fill, bool causal, float scale"
+
+_LIBRARY = torch.library.Library("tilesched", "FRAGMENT")
+_LIBRARY.define(f"attention({_OPERANDS}, int[] order) -> (Tensor, Tensor, Tensor)")
+_LIBRARY.define(
+    f"attention_backward(Tensor seed, Tensor result, Tensor lse, Tensor factor, {_OPERANDS}, bool[] wanted) -> Tensor[]"
+)
+ATTENTION, ATTENTION_BACKWARD = torch.ops.tilesched.attention.default, torch.ops.tilesched.attention_backward.default
+"""A score is scaled, gets `bias` added, and is `fill` where `keep` is false. The result lies in memory in `order`."""
+
+
+def _laid_out(like: Any, shape: Sequence[Any], order: Sequence[int]) -> Any:
+    return like.new_empty([shape[d] for d in order]).permute([list(order).index(d) for d in range(len(order))])
+
+
+def _empty_results(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any, Any]:
+    rows = (q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32)) for _ in range(2))
+    return _laid_out(q, (*q.shape[:3], v.shape[3]), options[-1]), next(rows), next(rows)
+
+
+def _empty_gradients(*arguments: Any) -> list[Any]:
+    pairs = zip(arguments[4:7], arguments[-1], strict=False)
+    found = [_laid_out(x, x.shape, (0, 2, 1, 3)) if is_wanted else x.new_empty(0) for x, is_wanted in pairs]
+    return [*found, arguments[7].new_empty(arguments[7].shape) if arguments[-1][3] else arguments[4].new_empty(0)]
+
+
+def _weights(q: Any, k: Any, v: Any, bias: Any, keep: Any, fill: float, causal: bool, scale: float) -> tuple[Any, ...]:
+    """The softmax weights, their rows' log-sum-exp and where scores count, with Q, K and V widened, head for head."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    q, k, v = (x.to(wide).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    logits = q @ k.mT * scale + (0 if bias is None else bias)
+    logits = logits if keep is None else logits.where(keep, fill)
+    if causal:
+        logits = logits.where(torch.ones_like(logits[0, 0], dtype=torch.bool).tril(), -math.inf)
+    return torch._safe_softmax(logits, -1), logits, q, k, v
+
+
+def _in_pytorch(*arguments: Any) -> tuple[Any, Any, Any]:
+    (weights, logits, _, _, v), (result, lse, factor) = _weights(*arguments[:-1]), _empty_results(*arguments)
+    lse.copy_(logits.logsumexp(-1)).masked_fill_(lse == -math.inf, math.inf)
+    factor.copy_((logits - lse[..., None]).exp().sum(-1).reciprocal()).masked_fill_(lse == math.inf, 1)
+    return result.copy_(weights @ v), lse, factor
+
+
+def _backward_in_pytorch(*arguments: Any) -> list[Any]:
+    (weights, _, q, k, v), (keep, scale) = _weights(*arguments[4:-1]), (arguments[8], arguments[11])
+    seed, results = arguments[0].to(weights.dtype), _empty_gradients(*arguments)
+    slopes = weights * (seed @ v.mT - (seed * arguments[1]).sum(-1, keepdim=True))
+    slopes = slopes if keep is None else slopes.where(keep, 0)
+    found = [slopes @ k * scale, slopes.mT @ q * scale, weights.mT @ seed, slopes]
+    for n, (result, gradient) in enumerate(zip(results, found, strict=True)):
+        if arguments[-1][n]:
+            gradient = gradient.unflatten(1, (result.shape[1], -1)).sum(2) if n < 3 else gradient
+            result.copy_(gradient.sum_to_size(result.shape))
+    return results
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.options = inputs[5:8]
+
+
+def _differentiate(ctx: Any, seed: Any, *_: Any) -> tuple[Any, ...]:
+    wanted = list(ctx.needs_input_grad[:4])
+    found = ATTENTION_BACKWARD(seed, *ctx.saved_tensors, *ctx.options, wanted)
+    return *(x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)), *[None] * 5
+
+
+_LIBRARY.impl("attention", _in_pytorch, "CompositeExplicitAutograd")
+_LIBRARY.impl("attention_backward", _backward_in_pytorch, "CompositeExplicitAutograd")
+torch.library.register_fake(ATTENTION, _empty_results, lib=_LIBRARY)
+torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_LIBRARY)
+torch.library.register_autograd(ATTENTION, _differentiate, setup_context=_save, lib=_LIBRARY)
+
+
+def attention(
+    q: Any, k: Any, v: Any, bias: Any, keep: Any, fill: float, causal: bool, scale: float, order: Sequence[int] | None
+) -> Any:
+    """The operator, for any number of batch dimensions, which broadcast. K and V may have fewer heads than Q."""
+    if q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]:
+        if k.shape[1] == v.shape[1]:
+            return ATTENTION(q, k, v, bias, keep, fill, causal, scale, order or range(4))[0]
+    if min(x.dim() for x in (q, k, v)) > 2:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if 1 < x.shape[-3] < q.shape[-3] else x for x in (k, v))
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+
+    def folded(x: Any) -> Any:
+        rows = x.shape[-2:] if x.dim() > 1 else (1, *x.shape)
+        return x.expand(*batch, *rows).reshape(-1, *batch[-1:] or (1,), *rows)
+
+    q, k, v, bias, keep = (None if x is None else folded(x) for x in (q, k, v, bias, keep))
+    result = ATTENTION(q, k, v, bias, keep, fill, causal, scale, range(4))[0]
+    return result.view(*batch, *result.shape[2:])
+
+
+def _eager_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int]:
+    """The memory order of PyTorch's own result, on which a model's later views may rely."""
+
+    def like(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        shape, strides = ([int(getattr(getattr(n, "node", None), "hint", n) or 0) for n in own] for own in (x.shape, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).requires_grad_(x.requires_grad)
+
+    with disable_proxy_modes_tracing(), torch.utils._python_dispatch._disable_current_modes(), FakeTensorMode():
+        result = _SDPA._op_dk(_COMPOSITE, *map(like, arguments), **keywords)
+    return sorted(range(result.dim()), key=lambda d: -result.stride(d))
+
+
+def _sdpa(*arguments: Any, **keywords: Any) -> Any:
+    q, k, v, mask, dropout, causal = *arguments, *(None, 0.0, False)[len(arguments) - 3 :]
+    scale = keywords.get("scale")
+    if dropout or not all(type(n) is not int or n for x in (q, k, v) for n in x.shape) or q.is_nested:
+        return _SDPA._op_dk(_COMPOSITE, *arguments, **keywords)
+    bias, keep = (None, mask) if mask is not None and mask.dtype == torch.bool else (mask, None)
+    scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else float(scale)
+    return attention(q, k, v, bias, keep, -math.inf, causal, scale, _eager_order(arguments, keywords))
+
+
+@contextmanager
+def keeping_attention_whole() -> Iterator[None]:
+    """While a graph is traced, `scaled_dot_product_attention` decomposes to this operator. Eager calls are unaffected."""
+    before = dict(_SDPA.py_kernels)
+    _SDPA.py_kernels[_COMPOSITE] = _sdpa
+    _SDPA._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        _SDPA.py_kernels.clear()
+        _SDPA.py_kernels.update(before)
+        _SDPA._dispatch_cache.clear()

@@ -1,0 +1,63 @@
+"""From Dynamo's graph to ATen graphs for both passes, by AOTAutograd."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tilesched.autotune.backend import nodes
+from tilesched.autotune.backend.aten import TABLE
+from tilesched.autotune.backend.attention_op import ATTENTION_BACKWARD, keeping_attention_whole
+
+_BEYOND_CORE = """
+    _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax _upsample_bicubic2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d addmv batch_norm_backward fmax fmin linalg_vector_norm
+    masked_scatter_backward native_batch_norm native_group_norm native_layer_norm signbit upsample_bicubic2d
+    upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest2d_backward
+    grid_sampler_2d erfc
+"""
+_KEPT = ("bernoulli", "_scaled_dot_product_flash_attention_for_cpu")  # the first would draw other numbers than eager
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, for the operators that the table lacks."""
+    found = _core_aten_decompositions_post_autograd()
+    found |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
+    return {op: x for op, x in found.items() if op not in TABLE and op.overloadpacket.__name__ not in _KEPT}
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    """The backward pass builds attention's masks again. It then knows their form, and they are never stored."""
+
+    def recompute(node: Node) -> None:
+        example = nodes.example(node)
+        is_cheap = nodes.is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_cheap = is_cheap or nodes.title(node) in ("arange", "iota", "full", "scalar_tensor", "index", "to_copy", "cat", "cumsum")
+        if is_cheap and node.target in TABLE and not (example.is_floating_point() and example.requires_grad):
+            if node.meta.get("recompute") is None:
+                node.meta["recompute"], node.meta["ac_graph_id"] = CheckpointPolicy.MUST_RECOMPUTE, 0
+                for source in node.all_input_nodes:
+                    recompute(source)
+
+    for call in joint.graph.find_nodes(op="call_function", target=ATTENTION_BACKWARD):
+        for mask in call.args[7 + call.args[-1][3] : 9]:
+            if mask is not None:
+                recompute(mask)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, Sequence[Any]], Any]) -> Any:
+    """`compiler` gets each ATen graph; that of the backward pass, when it is first needed."""
+    trace = aot_autograd(
+        fw_compiler=compiler, decompositions=decompositions(), partition_fn=_partition, keep_inference_input_mutations=True
+    )
+    with keeping_attention_whole():
+        return trace(module, inputs)

@@ -1,0 +1,120 @@
+"""Run a program's steps on tensors."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tilesched.autotune.backend.graph.views import View
+from tilesched.autotune.backend.program import CopyBack, Eager, Expose, Launch, Program, Size, Step
+from tilesched.ir.expr import Expr
+from tilesched.ir.signature import Values
+from tilesched.runtime.formulas import formulas
+from tilesched.torch.shapes import named_variables
+
+Buffers = dict[str, Any]
+Action = Callable[[Buffers, Values], None]
+Function = Callable[..., Any]
+"""Called like a kernel."""
+
+
+class Executor:
+    """A function of a list of inputs, which it empties, so that each tensor is freed after its last use."""
+
+    _boxed_call = True
+
+    def __init__(self, program: Program, functions: Mapping[str, Function]) -> None:
+        self.program = program
+        kept = {x.name for x in program.outputs if isinstance(x, Node)}
+        last = {name: step for step in program.steps for name in (step.name, *getattr(step, "outputs", ()), *step.reads)}
+        dead: dict[Step, list[str]] = {step: [] for step in program.steps}
+        for name in last.keys() - kept - {""}:
+            dead[last[name]].append(name)
+        self._actions = [(_action(program, step, functions), dead[step]) for step in program.steps]
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        buffers, values = dict(zip(self.program.inputs, inputs, strict=True)), Values()
+        inputs.clear()
+        for action, dead in self._actions:
+            action(buffers, values)
+            for name in dead:
+                del buffers[name]
+        return [buffers[x.name] if isinstance(x, Node) else x for x in self.program.outputs]
+
+
+def _numbers(expressions: Sequence[Expr]) -> Callable[[Values], list[Any]]:
+    compute = formulas(expressions)
+    if any(e.variables for e in expressions):
+        return compute
+    constants = compute({})
+    return lambda _: constants
+
+
+def _viewer(view: View) -> Callable[[Buffers, Values], Any]:
+    name, shape, strides = view.buffer, _numbers(view.shape), _numbers(view.strides)
+    return lambda buffers, values: buffers[name].as_strided(shape(values), strides(values))
+
+
+def _action(program: Program, step: Step, functions: Mapping[str, Function]) -> Action:
+    name = step.name
+    match step:
+        case Launch():
+            return _launch(step, functions[step.kernel_name], program.device)
+        case Eager():
+            return _eager(step, program.module)
+        case Size():
+            size = _numbers([step.value])
+            return lambda buffers, values: buffers.__setitem__(name, int(size(values)[0]))
+        case Expose(view=View() as view):
+            viewer = _viewer(view)  # detached, since autograd treats an output that is a view differently
+            return lambda buffers, values: buffers.__setitem__(name, viewer(buffers, values).detach())
+        case CopyBack(reads=[target, source]):
+
+            def copy_back(buffers: Buffers, _: Values) -> None:
+                buffers[name] = old = buffers[target]
+                old.copy_(buffers[source].as_strided(old.shape, old.stride()))
+
+            return copy_back
+    return lambda buffers, _: buffers.__setitem__(name, buffers[step.reads[0]])
+
+
+def _eager(step: Eager, module: torch.fx.GraphModule) -> Action:
+    node, name, strides = step.node, step.name, step.strides and _numbers(step.strides)
+    is_call, attribute = node.op == "call_function", node.op == "get_attr" and operator.attrgetter(node.target)
+
+    def run(buffers: Buffers, values: Values) -> None:
+        if is_call:
+            arguments, keywords = map_arg((node.args, node.kwargs), lambda x: buffers[x.name])
+            buffers[name] = node.target(*arguments, **keywords)
+        elif attribute:
+            buffers[name] = attribute(module)
+        for var, dimension in step.binds:
+            value = buffers[name] if dimension is None else buffers[name].shape[dimension]
+            values[var] = value.item() if isinstance(value, torch.Tensor) else value
+        if strides and is_call:
+            buffers[name] = _with_strides(buffers[name], strides(values))
+
+    return run
+
+
+def _with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A few of PyTorch's kernels lay their result out otherwise than they promise while a graph is traced."""
+    if all(own == wanted or n <= 1 for own, wanted, n in zip(x.stride(), strides, x.shape, strict=True)):
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def _launch(step: Launch, function: Function, device: torch.device) -> Action:
+    signature, viewers, outputs = step.operator.signature, list(map(_viewer, step.inputs)), step.outputs
+    names = [variable.name for variable in named_variables(signature)]
+    scalars = _numbers([step.variables[name] for name in names])
+
+    def run(buffers: Buffers, values: Values) -> None:
+        inputs = [viewer(buffers, values) for viewer in viewers]
+        results = function(device, inputs, dict(zip(names, scalars(values), strict=True)) if names else {})
+        buffers.update(zip(outputs, results if isinstance(results, tuple) else (results,), strict=True))
+
+    return run

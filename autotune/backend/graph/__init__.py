@@ -1,0 +1,1 @@
+"""A captured graph as tensor expressions, and its division into operators."""
