@@ -95,7 +95,9 @@ def attention(
         if k.shape[1] == v.shape[1]:
             return ATTENTION(q, k, v, bias, keep, fill, causal, scale, order or range(4))[0]
     if min(x.dim() for x in (q, k, v)) > 2:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if 1 < x.shape[-3] < q.shape[-3] else x for x in (k, v))
+        k, v = (
+            x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if 1 < x.shape[-3] < q.shape[-3] else x for x in (k, v)
+        )
     batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
 
     def folded(x: Any) -> Any:
@@ -113,7 +115,9 @@ def _eager_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int
     def like(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
-        shape, strides = ([int(getattr(getattr(n, "node", None), "hint", n) or 0) for n in own] for own in (x.shape, x.stride()))
+        shape, strides = (
+            [int(getattr(getattr(n, "node", None), "hint", n) or 0) for n in own] for own in (x.shape, x.stride())
+        )
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).requires_grad_(x.requires_grad)
 
     with disable_proxy_modes_tracing(), torch.utils._python_dispatch._disable_current_modes(), FakeTensorMode():

@@ -40,11 +40,15 @@ def build_all(launches: Sequence[Launch], target: Target, options: Options) -> d
     common = [nvrtc.version(), _chooser_digest(), target.name, log and hashlib.sha256(log.read_bytes()).hexdigest()]
     keys = {name: [*common, x.operator.to_json(), x.hints] for name, x in distinct.items()}
     plans: dict[str, Plan | str | None] = {name: compile_cache.lookup(key) for name, key in keys.items()}
-    missing = sorted((name for name, plan in plans.items() if plan is None), key=lambda x: -_effort(distinct[x].operator))
+    missing = sorted(
+        (name for name, plan in plans.items() if plan is None), key=lambda x: -_effort(distinct[x].operator)
+    )
     requests = {name: (keys[name], distinct[name].operator, target.name, log, distinct[name].hints) for name in missing}
     plans.update(_POOL.build(requests))
     return {
-        name: LoadedKernel(plan, plan.variants[0].origin, distinct[name].operator.to_json()) if isinstance(plan, Plan) else str(plan)
+        name: LoadedKernel(plan, plan.variants[0].origin, distinct[name].operator.to_json())
+        if isinstance(plan, Plan)
+        else str(plan)
         for name, plan in plans.items()
     }
 
@@ -68,7 +72,9 @@ def _build(key: Any, operator: Operator, target: str, log: Path | None, sizes: M
 
     def make() -> Plan:
         # The executor aligns what it is given, so only a symbolic stride can need the plain schedule.
-        kernel = compile_from(scan_log(log) if log else [], operator, find_target(target), sizes or None, None, fallback=bool(sizes))
+        kernel = compile_from(
+            scan_log(log) if log else [], operator, find_target(target), sizes or None, None, fallback=bool(sizes)
+        )
         first, *others = kernel.plan.variants
         return replace(kernel.plan, variants=(replace(first, origin=kernel.origin), *others))
 

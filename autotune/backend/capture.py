@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -40,7 +41,16 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     def recompute(node: Node) -> None:
         example = nodes.example(node)
         is_cheap = nodes.is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        is_cheap = is_cheap or nodes.title(node) in ("arange", "iota", "full", "scalar_tensor", "index", "to_copy", "cat", "cumsum")
+        is_cheap = is_cheap or nodes.title(node) in (
+            "arange",
+            "iota",
+            "full",
+            "scalar_tensor",
+            "index",
+            "to_copy",
+            "cat",
+            "cumsum",
+        )
         if is_cheap and node.target in TABLE and not (example.is_floating_point() and example.requires_grad):
             if node.meta.get("recompute") is None:
                 node.meta["recompute"], node.meta["ac_graph_id"] = CheckpointPolicy.MUST_RECOMPUTE, 0
@@ -54,10 +64,23 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
-def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, Sequence[Any]], Any]) -> Any:
-    """`compiler` gets each ATen graph; that of the backward pass, when it is first needed."""
+def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule], Any]) -> Any:
+    """`compiler` gets each ATen graph, that of the backward pass when it is first needed.
+
+    It returns a function of a list of inputs, or None to have PyTorch run the graph.
+    """
+
+    def boxed(graph: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        compiled = compiler(graph) or make_boxed_func(graph.forward)
+
+        def run(arguments: list[Any]) -> Any:
+            return compiled(arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
     trace = aot_autograd(
-        fw_compiler=compiler, decompositions=decompositions(), partition_fn=_partition, keep_inference_input_mutations=True
+        fw_compiler=boxed, decompositions=decompositions(), partition_fn=_partition, keep_inference_input_mutations=True
     )
     with keeping_attention_whole():
         return trace(module, inputs)

@@ -39,13 +39,15 @@ class _Captured:
 class Replaying:
     """Like an `Executor`. `static` has the inputs whose addresses PyTorch expects not to change."""
 
-    _boxed_call = True
-
     def __init__(self, executor: Executor, static: Collection[int]) -> None:
         program, self.executor = executor.program, executor
         examples = [nodes.example(x) for x in program.module.graph.find_nodes(op="placeholder")]
         changed = {buffer for step in program.launches for buffer in step.updated.values()}
-        changed |= {x.reads[0] for x in program.steps if isinstance(x, CopyBack) or (isinstance(x, Eager) and nodes.is_mutation(x.node))}
+        changed |= {
+            x.reads[0]
+            for x in program.steps
+            if isinstance(x, CopyBack) or (isinstance(x, Eager) and nodes.is_mutation(x.node))
+        }
         tensors = [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor)]
         self.fixed = [n for n in tensors if n in static or program.inputs[n] in changed]
         self.copied = [n for n in tensors if n not in self.fixed]
@@ -54,7 +56,9 @@ class Replaying:
         """None where replaying would not pay."""
         self.seen: dict[object, int] = {}
         """For the calls that have run once, the bytes that a replay would copy."""
-        self.budget = _BYTES_FOR_A_STEP * sum(isinstance(step, Launch | Eager) and bool(step.reads) for step in program.steps)
+        self.budget = _BYTES_FOR_A_STEP * sum(
+            isinstance(step, Launch | Eager) and bool(step.reads) for step in program.steps
+        )
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         key = (*[inputs[n].data_ptr() for n in self.fixed], *[inputs[n] for n in self.numbers])
@@ -79,7 +83,9 @@ class Replaying:
         given = {x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)}
         copied = sum(_span(inputs[n]).nbytes for n in self.copied)
         results = self.executor(inputs)
-        storages = {x.data_ptr(): x.nbytes() for x in (y.untyped_storage() for y in results if isinstance(y, torch.Tensor))}
+        storages = {
+            x.data_ptr(): x.nbytes() for x in (y.untyped_storage() for y in results if isinstance(y, torch.Tensor))
+        }
         if len(self.seen) >= _MOST_GRAPHS**2:
             self.seen.clear()
         self.seen[key] = copied + sum(size for pointer, size in storages.items() if pointer not in given)
@@ -95,7 +101,9 @@ class Replaying:
                 outputs = self.executor(list(own))
         places = {own[n].untyped_storage().data_ptr(): n for n in (*self.fixed, *self.copied)}
         tensors = {n: x for n, x in enumerate(outputs) if isinstance(x, torch.Tensor)}
-        borrowed = {n: places[at] for n, x in tensors.items() if (at := x.untyped_storage().data_ptr()) in places and at}
+        borrowed = {
+            n: places[at] for n, x in tensors.items() if (at := x.untyped_storage().data_ptr()) in places and at
+        }
         for n, source in borrowed.items():  # only its place in the input is kept, which must stay free to go
             x = tensors[n]
             outputs[n] = x.shape, x.stride(), x.storage_offset() - own[source].storage_offset()

@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from tilesched.arch.target import Target, target_of
@@ -40,12 +39,12 @@ def backend(
     return capture(module, inputs, partial(_compile, chosen, Switches.now()))  # type: ignore[no-any-return]
 
 
-def _compile(options: Options, switches: Switches, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _compile(options: Options, switches: Switches, module: GraphModule) -> Callable[..., Any] | None:
     device = main_device(module.graph)
     if device.type != "cuda" and not options.interpret:
         message = f"PyTorch runs a graph whose tensors are all on {device}. Use a GPU, or the option interpret."
         warnings.warn(message, TileschedWarning, stacklevel=2)
-        return make_boxed_func(module.forward)  # type: ignore[no-any-return]
+        return None
     program, kernels = compiled(module, switches, options)
     if options.export is not None and kernels:
         (written := _EXPORTED.setdefault(os.path.realpath(options.export), {})).update(kernels)
@@ -73,7 +72,11 @@ def compiled(module: GraphModule, switches: Switches, options: Options) -> tuple
         for name, reason in {launch.operator.name: reason for launch, reason in failed}.items():
             warnings.warn(f"PyTorch runs {name}, which does not compile: {reason}", TileschedWarning, stacklevel=2)
         more = {position: f"it does not compile: {reason}" for x, reason in failed for position in x.origins}
-        refused = more | refused if more.keys() - refused.keys() else dict.fromkeys(range(len(module.graph.nodes)), failed[0][1])
+        refused = (
+            more | refused
+            if more.keys() - refused.keys()
+            else dict.fromkeys(range(len(module.graph.nodes)), failed[0][1])
+        )
 
 
 def _target(device: torch.device, options: Options) -> Target:

@@ -24,12 +24,12 @@ Function = Callable[..., Any]
 class Executor:
     """A function of a list of inputs, which it empties, so that each tensor is freed after its last use."""
 
-    _boxed_call = True
-
     def __init__(self, program: Program, functions: Mapping[str, Function]) -> None:
         self.program = program
         kept = {x.name for x in program.outputs if isinstance(x, Node)}
-        last = {name: step for step in program.steps for name in (step.name, *getattr(step, "outputs", ()), *step.reads)}
+        last = {
+            name: step for step in program.steps for name in (step.name, *getattr(step, "outputs", ()), *step.reads)
+        }
         dead: dict[Step, list[str]] = {step: [] for step in program.steps}
         for name in last.keys() - kept - {""}:
             dead[last[name]].append(name)

@@ -1,12 +1,11 @@
 """`explain`: what the backend makes of a model, without a GPU."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from tilesched.autotune.backend.aten.table import Switches
@@ -35,7 +34,9 @@ class Explanation:
         lines = [f"Graphs: {self.graphs}. Launches: {total}. Calls left to PyTorch: {len(self.fallbacks)}."]
         for name, count in self.calls.items():
             outputs = ", ".join(str(x).partition(": ")[2] for x in self.kernels[name].plan.signature.outputs)
-            lines.append(f"{count:4} x {name} -> {outputs}" + (f", in {launches[name]} launches" if launches[name] > 1 else ""))
+            lines.append(
+                f"{count:4} x {name} -> {outputs}" + (f", in {launches[name]} launches" if launches[name] > 1 else "")
+            )
         return "\n".join([*lines, *(f"{count:4} x PyTorch's {x}" for x, count in Counter(self.fallbacks).items())])
 
 
@@ -57,7 +58,7 @@ def explain(
         raise ArgumentError(f"explain takes a module or a function, not {type(model).__name__}.")
     found, options, switches = Explanation(), Options(log=log, target=target), Switches.now()
 
-    def record(module: GraphModule, _: Sequence[Any]) -> Any:
+    def record(module: GraphModule) -> None:
         program, kernels = compiled(module, switches, options)
         for launch in (x for x in program.launches if x.kernel_name not in found.kernels):
             built = kernels[launch.kernel_name]
@@ -65,7 +66,6 @@ def explain(
         found.calls.update(launch.kernel_name for launch in program.launches)
         found.fallbacks += program.fallbacks
         found.graphs += 1
-        return make_boxed_func(module.forward)
 
     torch._dynamo.reset()
     try:

@@ -140,7 +140,9 @@ class Lowering:
         assert isinstance(step, Eager)
         step.strides = strides
         load = self.builder.views.load
-        return compute(shape, dtype, lambda i: widened(load(node.name, [(i[d], shape[d], strides[d]) for d in order], dtype)))
+        return compute(
+            shape, dtype, lambda i: widened(load(node.name, [(i[d], shape[d], strides[d]) for d in order], dtype))
+        )
 
     def _scalar(self, node: Node, dtype: str) -> Expr:
         """A number on the host, which kernels get at each call."""
@@ -170,7 +172,7 @@ class Lowering:
         if any(x.target not in TABLE and x.target is not _COPY_BACK for x in nodes.viewers(node)):
             return self._laid_out(value, nodes.example(node), claims=False)
         size = sum(1 for _ in walk(value.expr))
-        is_shared = len(list(nodes.readers(node))) > 1 and not (self.builder.is_free(value) and size <= _LARGEST_SHARED)
+        is_shared = nodes.is_shared(node) and not (self.builder.is_free(value) and size <= _LARGEST_SHARED)
         return self.builder.store(value) if is_shared or size > _LARGEST or depth(value.expr) > _DEEPEST else value
 
     def _over_input(self, copy: Node, value: Value) -> Value | None:
@@ -182,7 +184,11 @@ class Lowering:
         except Unsupported:
             return None
         view = View("", tuple(shape[d] for d in order), tuple(strides[d] for d in order))
-        if copy.args[0].op != "placeholder" or not view.is_dense or (value.shape, value.dtype) != (shape, dtype_name(target.dtype)):
+        if (
+            copy.args[0].op != "placeholder"
+            or not view.is_dense
+            or (value.shape, value.dtype) != (shape, dtype_name(target.dtype))
+        ):
             return None
         self._value(copy.args[0])
         stored = self.builder.store(value, order, shared=False)
@@ -227,7 +233,10 @@ class Lowering:
                 view = View(stage, value.shape, sizes.shape(example.stride())) if _is_dense(example) else view
             except Unsupported:
                 pass
-            self.steps[node.name], self.levels[node.name] = Expose(node.name, [stage], view), self.builder.level_of(stage) + 1
+            self.steps[node.name], self.levels[node.name] = (
+                Expose(node.name, [stage], view),
+                self.builder.level_of(stage) + 1,
+            )
             return
         if node.op == "call_function" and isinstance(example, torch.SymInt):
             try:

@@ -1,5 +1,6 @@
 """Questions about the nodes of a captured graph."""
 
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +36,9 @@ def is_view(node: Node) -> bool:
 
 def is_query(node: Node) -> bool:
     """Whether it reads only a tensor's metadata."""
-    return node.op == "call_function" and getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in _QUERIES
+    return (
+        node.op == "call_function" and getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in _QUERIES
+    )
 
 
 def is_random(node: Node) -> bool:
@@ -53,6 +56,10 @@ def readers(node: Node) -> Iterator[Node]:
             yield from readers(user)
         elif not is_query(user) and not (title(user) in _SHAPE_ONLY and user.args[0] is node):
             yield user
+
+
+def is_shared(node: Node) -> bool:
+    return len(list(itertools.islice(readers(node), 2))) > 1
 
 
 def viewers(node: Node) -> Iterator[Node]:
@@ -81,5 +88,7 @@ def main_device(graph: torch.fx.Graph) -> torch.device:
 def waits_for_the_gpu(node: Node) -> bool:
     """Whether PyTorch may read data on the host during the call, or allocates by it."""
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
-    is_foreign = isinstance(node.target, torch._ops.HigherOrderOperator) or title(node).startswith(("linalg", "index_put"))
+    is_foreign = isinstance(node.target, torch._ops.HigherOrderOperator) or title(node).startswith(
+        ("linalg", "index_put")
+    )
     return is_foreign or not tags.isdisjoint(getattr(node.target, "tags", ()))

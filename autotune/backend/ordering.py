@@ -30,7 +30,9 @@ def program_of(module: GraphModule, switches: Switches, refused: Mapping[int, st
     ordered = [_launch(lowering, x) if isinstance(x, Region) else x for x in in_order(before, positions)]
     updated = {stage for step in ordered if isinstance(step, Launch) for stage in step.updated}
     copies = [
-        Expose(copy.name, [copy.args[0].name], None) if stage in updated else CopyBack(copy.name, [copy.args[0].name, stage])
+        Expose(copy.name, [copy.args[0].name], None)
+        if stage in updated
+        else CopyBack(copy.name, [copy.args[0].name, stage])
         for copy, stage in lowering.updates.items()
     ]
     inputs = [node.name for node in module.graph.find_nodes(op="placeholder")]
@@ -48,7 +50,10 @@ def _dependencies(lowering: Lowering, regions: list[Region], givers: Mapping[str
         before[region] = {*map(givers.__getitem__, region.sources), *(x for x in binders if levels[x.name] <= level)}
     seen: list[Step] = []
     for step in steps:
-        before[step] = {*(givers[name] for name in step.reads if name in givers), *(x for x in seen if levels[x.name] <= levels[step.name])}
+        before[step] = {
+            *(givers[name] for name in step.reads if name in givers),
+            *(x for x in seen if levels[x.name] <= levels[step.name]),
+        }
         seen += [step] if step in binders else []
     for earlier, later in zip(lowering.ordered, lowering.ordered[1:], strict=False):
         before[later].add(earlier)
@@ -74,7 +79,9 @@ def _launch(lowering: Lowering, region: Region) -> Launch:
     variables = {var.name: value for var, value in declared.variables.items()}
     hints = {var.name: builder.sizes.hint(value) for var, value in declared.variables.items() if var.kind == "size"}
     reads, origins = [x.buffer for x in declared.inputs], frozenset(x.position for x in region.stages)
-    return Launch("", reads, declared.operator, declared.inputs, declared.outputs, declared.updated, variables, hints, origins)
+    return Launch(
+        "", reads, declared.operator, declared.inputs, declared.outputs, declared.updated, variables, hints, origins
+    )
 
 
 def _in_symbols(step: Step, formula: Any) -> Step:

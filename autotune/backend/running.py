@@ -24,7 +24,9 @@ def launching(kernel: Kernel) -> Function:
     def launch(device: torch.device, inputs: Sequence[Any], scalars: Mapping[str, Any]) -> Any:
         if not inputs:
             values = signature.named(scalars)
-            out = [torch.empty(x.shape_at(values), dtype=torch_dtype(x.dtype), device=device) for x in signature.outputs]
+            out = [
+                torch.empty(x.shape_at(values), dtype=torch_dtype(x.dtype), device=device) for x in signature.outputs
+            ]
             return kernel(out=out, **scalars)
         try:
             return kernel(*inputs, **scalars)
@@ -57,7 +59,9 @@ def interpreting(what: Operator | Schedule) -> Function:
 
     def run(device: torch.device, inputs: Sequence[Any], scalars: Mapping[str, Any]) -> Any:
         found = interpret(what, *map(to_numpy, inputs), **scalars)
-        return _updating(signature, inputs, tuple(from_numpy(x, device) for x in (found if isinstance(found, tuple) else [found])))
+        return _updating(
+            signature, inputs, tuple(from_numpy(x, device) for x in (found if isinstance(found, tuple) else [found]))
+        )
 
     return run
 

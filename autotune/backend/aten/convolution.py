@@ -37,7 +37,11 @@ def padded(
     axes = [axis(builder.sizes.variable_for(n) if n.children else n) for n in (*x.shape[:rank], *reach)]
     axes[:rank] = map(axis, x.shape[:rank])
     at = [i - p for i, p in zip(axes[rank:], before, strict=True)]
-    tests = (t for i, s, n in zip(at, apart, x.shape[rank:], strict=True) for t in (less(-1, i), less(i, n * s), equal(i % s, 0)))
+    tests = (
+        t
+        for i, s, n in zip(at, apart, x.shape[rank:], strict=True)
+        for t in (less(-1, i), less(i, n * s), equal(i % s, 0))
+    )
     element = x.at([*axes[:rank], *(i // s for i, s in zip(at, apart, strict=True))])
     order = builder.order_of(x)
     image = builder.rigid([axes[d] for d in order], select(all_of(tests), element, wrap(fill, element)), x.dtype)
@@ -71,7 +75,9 @@ class _Convolution:
         flipped = (size - 1 - r for size, r in zip(w.shape[2:], window, strict=True))
         weight = w.at([channel, f % (filters // self.groups), *flipped] if self.transposed else [f, *summed])
         summed = [*window, k] if builder.order_of(x)[-1] == 1 else summed
-        total = builder.rigid([axes[d] for d in self.order], image.at([n, channel, *slid]) * weight, x.dtype, "add", summed)
+        total = builder.rigid(
+            [axes[d] for d in self.order], image.at([n, channel, *slid]) * weight, x.dtype, "add", summed
+        )
         return replace(total, axes=tuple(axes))
 
 
@@ -80,7 +86,9 @@ def _operands(c: Context, x: Value, w: Value, groups: int) -> tuple[Value, Value
         raise Unsupported("it convolves integers, or its weights have a symbolic shape")
     last = channels_last(x.rank)
     is_depthwise = w.shape[1] is ONE and groups != 1
-    return c.builder.operand(x, range(x.rank), None if is_depthwise else last), c.builder.operand(w, range(w.rank), last)
+    return c.builder.operand(x, range(x.rank), None if is_depthwise else last), c.builder.operand(
+        w, range(w.rank), last
+    )
 
 
 def _as_matmul(c: Context, x: Value, w: Value, bias: Value | None) -> Value:
@@ -111,7 +119,9 @@ def _convolution(c: Context, x: Value, w: Value, bias: Value | None, *options: A
     order = memory_order(c.example()) if c.is_exposed else order
     with builder.anchoring(c.switches.convolution_tf32 and x.dtype == "float32"):
         total = _Convolution(builder, c.shape, order, strides, padding, gaps, transposed, groups)(x, w)
-    return rounded_result(builder, replace(total, expr=total.expr + bias.at(indices_of(total.axes)[1:2])) if bias else total)
+    return rounded_result(
+        builder, replace(total, expr=total.expr + bias.at(indices_of(total.axes)[1:2])) if bias else total
+    )
 
 
 @lowers("convolution_backward")

@@ -9,7 +9,16 @@ from typing import Any
 from tilesched.autotune.backend.aten.reductions import reduced
 from tilesched.autotune.backend.aten.table import Context, converted, dimension, lowers, number, rounded
 from tilesched.autotune.backend.graph.builder import only_load
-from tilesched.autotune.backend.graph.indices import Shape, axis, extent_of, is_below, ravel, substituted, unravel, volume
+from tilesched.autotune.backend.graph.indices import (
+    Shape,
+    axis,
+    extent_of,
+    is_below,
+    ravel,
+    substituted,
+    unravel,
+    volume,
+)
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, indices_of, with_index
 from tilesched.ir.dtypes import is_float, is_integer
 from tilesched.ir.expr import ONE, ZERO, Expr, Var, all_of, call, const, equal, inside, less, select
@@ -88,7 +97,11 @@ def _scattered(c: Context, x: Value, source: Value, coordinates: Coordinates, co
     value, old, along = substituted(source.expr, shared), x.at(own), range(x.rank, x.rank + len(terms))
     if combiner:
         neutral = number({"add": 0, "mul": 1}[combiner], x.dtype)
-        total = reduced(c, Value((*axes, *terms), select(named, value, neutral), x.dtype), along, combiner) if terms else None
+        total = (
+            reduced(c, Value((*axes, *terms), select(named, value, neutral), x.dtype), along, combiner)
+            if terms
+            else None
+        )
         value = total.expr if total else select(named, value, neutral)
         result = call({"add": "or", "mul": "and"}[combiner] if x.dtype == "bool" else combiner, old, value)
         result = value if old is neutral else result

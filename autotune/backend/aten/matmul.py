@@ -55,7 +55,10 @@ def _chain(builder: Builder, stage: Stage, a: str, b: str) -> None:
             waiting += [] if source.anchors else builder.sources(source.value)
     anchors = [x for x in seen.values() if x.anchors]
     are_scores = all(
-        x.combiner and not x.chained and len(x.axes) == len(stage.axes) and builder.sizes.hint(x.axes[-1].size) <= _WIDEST_HEAD
+        x.combiner
+        and not x.chained
+        and len(x.axes) == len(stage.axes)
+        and builder.sizes.hint(x.axes[-1].size) <= _WIDEST_HEAD
         for x in anchors
     )
     is_attention = stage.flexible or any(x.combiner == "max" for x in seen.values())

@@ -23,7 +23,9 @@ def elementwise(
 ) -> Value:
     """`function` of the operands in `dtype`, by default the result's. With `jumps`, those are rounded to it first."""
     dtype, builder = dtype or c.dtype, c.builder
-    like = next((x for x in operands if isinstance(x, Value) and x.shape == c.shape), None) or c.compute(lambda _: FALSE)
+    like = next((x for x in operands if isinstance(x, Value) and x.shape == c.shape), None) or c.compute(
+        lambda _: FALSE
+    )
     indices, points = indices_of(like.axes), builder.points(like.axes)
 
     def element(x: Any) -> Expr | None:
@@ -64,7 +66,7 @@ def _sign(x: Expr) -> Expr:
     return x if x.dtype == "bool" else select(_less(zero, x), one, select(_less(x, 0), -one, zero))
 
 
-def _divided(a: Expr, b: Expr) -> Expr:
+def divided(a: Expr, b: Expr) -> Expr:
     is_invertible = isinstance(b, Const) and b.dtype == "float32" and 2**-120 < abs(b.value) < 2**120
     return a * (1 / b.value) if isinstance(b, Const) and is_invertible else a / b  # as PyTorch does on a GPU
 
@@ -92,7 +94,7 @@ def _divide(c: Context, x: Any, y: Any, mode: str | None) -> Value:
             return call("trunc", rounded(c.dtype, a / b))
         return select(call("eq", b, wrap(0, b)), a / b, call("round", (a - _remainder(a, b)) / b))
 
-    return elementwise(c, _divided if mode is None else whole, [x, y], jumps=mode is not None)
+    return elementwise(c, divided if mode is None else whole, [x, y], jumps=mode is not None)
 
 
 def _expm1(x: Expr) -> Expr:
@@ -122,7 +124,7 @@ def _whole(name: str, x: Expr) -> Expr:
 _enter("add.Tensor add.Scalar", _add)
 _enter("sub.Tensor sub.Scalar", lambda a, b, alpha: a - b * alpha)
 _enter("mul.Tensor mul.Scalar", _on_booleans("and", "mul"))
-_enter("div.Tensor div.Scalar", _divided)
+_enter("div.Tensor div.Scalar", divided)
 _enter("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder, jumps=True)
 _enter("fmod.Tensor fmod.Scalar", _truncated_remainder, jumps=True)
 _enter("neg", lambda x: -x)

@@ -29,7 +29,9 @@ class _Windows:
     gaps: list[int]
 
     @classmethod
-    def of(cls, sizes: Sequence[int], strides: Sequence[int], padding: Sequence[int], gaps: Sequence[int]) -> "_Windows":
+    def of(
+        cls, sizes: Sequence[int], strides: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
+    ) -> "_Windows":
         return cls(*(each(x, _RANK) for x in (sizes, strides or sizes, padding, gaps)))
 
     def reduce(
@@ -45,11 +47,17 @@ class _Windows:
         """`term` gets an element, the result's indices and the element's pixel."""
         layout = list(zip(self.sizes, self.strides, self.gaps, strict=True))
         reach = tuple((n - 1) * s + (k - 1) * gap + 1 for n, (k, s, gap) in zip(shape[-_RANK:], layout, strict=True))
-        image, axes, taps = padded(builder, x, reach, self.padding, fill), list(map(axis, shape)), [axis(const(k)) for k in self.sizes]
+        image, axes, taps = (
+            padded(builder, x, reach, self.padding, fill),
+            list(map(axis, shape)),
+            [axis(const(k)) for k in self.sizes],
+        )
         slid = [i * s + r * gap for i, r, (_, s, gap) in zip(axes[-_RANK:], taps, layout, strict=True)]
         pixel = [at - p for at, p in zip(slid, self.padding, strict=True)]
         value = term(image.at([*axes[:-_RANK], *slid]), [*axes], pixel)
-        return replace(builder.rigid([axes[d] for d in builder.order_of(x)], value, dtype, combiner, taps), axes=tuple(axes))
+        return replace(
+            builder.rigid([axes[d] for d in builder.order_of(x)], value, dtype, combiner, taps), axes=tuple(axes)
+        )
 
 
 def _image(c: Context, x: Value) -> Value:
@@ -143,7 +151,9 @@ def _forward(pool: Callable[..., list[Value]], c: Context, x: Value, *options: A
 def _backward(pool: Callable[..., list[Value]], c: Context, seed: Value, x: Value, *options: Any) -> Value:
     builder, seed = c.builder, _image(c, seed)
     zeros = compute(x.shape, x.dtype, lambda _: number(0, x.dtype))
-    passes = Differentiated(builder, partial(pool, builder, seed.shape, options), [zeros], [builder.order_of(seed)], [0])
+    passes = Differentiated(
+        builder, partial(pool, builder, seed.shape, options), [zeros], [builder.order_of(seed)], [0]
+    )
     with builder.anchoring():
         return passes.backward([seed])[0]
 

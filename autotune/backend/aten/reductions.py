@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilesched.autotune.backend.aten.pointwise import divided
 from tilesched.autotune.backend.aten.table import Context, converted, dimension, exact, lowers, number
 from tilesched.autotune.backend.graph.builder import whole
 from tilesched.autotune.backend.graph.indices import extent_of, ravel, volume
@@ -60,7 +61,7 @@ def _count(x: Value, dimensions: Dimensions) -> Expr:
 
 def _mean(c: Context, x: Value, dimensions: Dimensions) -> Value:
     total = reduced(c, x, dimensions, "add")
-    return replace(total, expr=total.expr / _count(x, dimensions))
+    return replace(total, expr=divided(total.expr, _count(x, dimensions)))
 
 
 lowers("mean")(lambda c, x, _: _mean(c, converted(x, c.dtype), None).reshaped(c.shape))
@@ -78,7 +79,7 @@ def _var_mean(c: Context, x: Value, dimensions: Dimensions, correction: Any = 1,
         divisor: Expr = number(max(count.value - less.value, 0), x.dtype)
     else:
         divisor = call("max", count - less, number(0, x.dtype))
-    return replace(squares, expr=squares.expr / divisor).reshaped(c.shape), mean.reshaped(c.shape)
+    return replace(squares, expr=divided(squares.expr, divisor)).reshaped(c.shape), mean.reshaped(c.shape)
 
 
 lowers("var.correction", "prims::var")(lambda *arguments: _var_mean(*arguments)[0])
@@ -120,7 +121,10 @@ def _scan(combiner: str, c: Context, x: Value, d: int, *_: Any) -> Value:
     axes = builder.memory_order(x.expr, [var for var in x.axes if extent_of(var) is not ONE])
     steps = whole_axis("step", ZERO, x.axes[d] + 1, reduced=True)
     term = builder.views.simplified(x.at(with_index(indices_of(x.axes), d, steps.var)))
-    combiner, declared = _ON_BOOLEANS[combiner] if x.dtype == "bool" else combiner, x.dtype if is_narrow(x.dtype) else None
+    combiner, declared = (
+        _ON_BOOLEANS[combiner] if x.dtype == "bool" else combiner,
+        x.dtype if is_narrow(x.dtype) else None,
+    )
     stage = builder.add([*map(whole, axes), steps], term, _held(x.dtype), combiner, declared=declared)
     return replace(x, expr=builder.element(stage, axes))
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.aten.table import Context, converted, dimension, lowers, number, rounded
 from tilesched.autotune.backend.graph.indices import divide
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, with_index
+from tilesched.ir.dtypes import BITS, is_narrow
 from tilesched.ir.expr import ONE, ZERO, Expr, all_of, equal, less, maximum, minimum, select, wrap
 from tilesched.torch.shapes import dtype_name
 
@@ -45,6 +47,8 @@ def _broadcast_in_dim(c: Context, x: Value, _: Any, dimensions: Sequence[int]) -
 
 @lowers("_to_copy", "prims::convert_element_type")
 def _convert(c: Context, x: Value, *_: Any) -> Value:
+    if is_narrow(x.dtype) and BITS[c.dtype] > BITS[x.dtype] and nodes.is_shared(c.node) and not c.builder.is_free(x):
+        x = c.builder.store(x)  # in half the bytes
     return converted(x, c.dtype)
 
 

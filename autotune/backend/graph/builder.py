@@ -218,7 +218,12 @@ class Builder:
         for d in reversed(order if order and len(order) == value.rank else range(value.rank)):
             if extent_of(var := value.axes[d]) is ONE:
                 following = [*order][[*order].index(d) + 1 :] if order and d in order else range(d + 1, value.rank)
-                later = (n for x in map(value.axes.__getitem__, following) for n, own in enumerate(dimensions) if x in own[0].variables)
+                later = (
+                    n
+                    for x in map(value.axes.__getitem__, following)
+                    for n, own in enumerate(dimensions)
+                    if x in own[0].variables
+                )
                 dimensions.insert(next(later, len(dimensions)), (var, ONE, ONE))
         load = self.views.load(self.views[load].buffer, dimensions, load.dtype)
         return replace(value, expr=cast(arithmetic_type(value.dtype), widened(load)))

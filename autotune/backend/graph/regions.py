@@ -115,7 +115,9 @@ def _unrounded(
         match e:
             case Call("cast", (Load() as load,), "float32") if stage := skipped.get(builder.views[load].buffer):
                 indices = reshaped(load.indices, builder.views[load].shape, stage.shape)
-                value = substituted(stage.value.children[0], dict(zip((x.var for x in stage.axes), indices, strict=True)))
+                value = substituted(
+                    stage.value.children[0], dict(zip((x.var for x in stage.axes), indices, strict=True))
+                )
                 return builder.views.simplified(value)
         return None
 
