@@ -7,6 +7,7 @@ from tilesched.autotune.backend.aten import (  # noqa: F401
     flex,
     indexing,
     matmul,
+    norms,
     pointwise,
     pooling,
     reductions,
