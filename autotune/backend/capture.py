@@ -8,13 +8,11 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx import GraphModule
 
-from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.aten import TABLE
-from tilesched.autotune.backend.attention_op import ATTENTION_BACKWARD, keeping_attention_whole
+from tilesched.autotune.backend.attention_op import keeping_attention_whole
+from tilesched.autotune.backend.saving import partition
 
 _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
@@ -35,35 +33,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: x for op, x in found.items() if op not in TABLE and op.overloadpacket.__name__ not in _KEPT}
 
 
-def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """The backward pass builds attention's masks again. It then knows their form, and they are never stored."""
-
-    def recompute(node: Node) -> None:
-        example = nodes.example(node)
-        is_cheap = nodes.is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        is_cheap = is_cheap or nodes.title(node) in (
-            "arange",
-            "iota",
-            "full",
-            "scalar_tensor",
-            "index",
-            "to_copy",
-            "cat",
-            "cumsum",
-        )
-        if is_cheap and node.target in TABLE and not (example.is_floating_point() and example.requires_grad):
-            if node.meta.get("recompute") is None:
-                node.meta["recompute"], node.meta["ac_graph_id"] = CheckpointPolicy.MUST_RECOMPUTE, 0
-                for source in node.all_input_nodes:
-                    recompute(source)
-
-    for call in joint.graph.find_nodes(op="call_function", target=ATTENTION_BACKWARD):
-        for mask in call.args[7 + call.args[-1][3] : 9]:
-            if mask is not None:
-                recompute(mask)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
-
-
 def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule], Any]) -> Any:
     """`compiler` gets each ATen graph, that of the backward pass when it is first needed.
 
@@ -80,7 +49,7 @@ def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[Grap
         return run
 
     trace = aot_autograd(
-        fw_compiler=boxed, decompositions=decompositions(), partition_fn=_partition, keep_inference_input_mutations=True
+        fw_compiler=boxed, decompositions=decompositions(), partition_fn=partition, keep_inference_input_mutations=True
     )
     with keeping_attention_whole():
         return trace(module, inputs)

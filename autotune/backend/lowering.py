@@ -17,7 +17,7 @@ from tilesched.autotune.backend.graph.values import Unsupported, Value, compute,
 from tilesched.autotune.backend.graph.views import View
 from tilesched.autotune.backend.program import Eager, Expose, Fallback, Size, Step
 from tilesched.ir.dtypes import INDEX, arithmetic_type, integer_range, is_float
-from tilesched.ir.expr import ONE, ZERO, Expr, Load, Var, call, cast, const
+from tilesched.ir.expr import ONE, ZERO, Expr, Var, call, cast, const
 from tilesched.ir.rewrite import depth, walk
 from tilesched.torch.shapes import dtype_name
 
@@ -203,8 +203,8 @@ class Lowering:
     def _laid_out(self, value: Value, example: Any, claims: bool) -> Value:
         """`value` as all of a stage, in the order of `example`. Two tensors never share one."""
         builder, order = self.builder, memory_order(example)
-        load, laid = value.expr.children[0] if value.expr.children else value.expr, value.permuted(order)
-        if isinstance(load, Load) and load is only_load(value.expr) and load.dtype == value.dtype:
+        load, laid = only_load(value.expr), value.permuted(order)
+        if load and load.dtype == value.dtype:
             view = builder.views[load]
             stage, flat = builder.stages.get(view.buffer), ravel(indices_of(laid.axes), laid.shape)
             address = builder.views.address(load, value.axes)

@@ -14,7 +14,7 @@ from tilesched.torch.shapes import dtype_name
 Integer = int | Expr
 
 
-@lowers("alias", "detach", "clone", "lift_fresh_copy", "prims::view_of")
+@lowers("alias", "clone", "lift_fresh_copy", "prims::view_of")
 def _same(c: Context, x: Value, *_: Any) -> Value:
     return x
 

@@ -16,10 +16,10 @@ from tilesched.autotune.backend.graph.views import Views
 from tilesched.frontend.expressions import stored_as
 from tilesched.ir.dtypes import BITS, INDEX, arithmetic_type, is_float, is_integer, is_narrow
 from tilesched.ir.evaluate import FUNCTIONS
-from tilesched.ir.expr import ONE, ZERO, Call, Expr, Load, Var, cast, counter, linear
+from tilesched.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Expr, Load, Var, cast, counter, inside, linear, select
 from tilesched.ir.program import Axis
 from tilesched.ir.reducer import Combiner
-from tilesched.ir.rewrite import loads, walk
+from tilesched.ir.rewrite import loads, replaced, walk
 
 
 @dataclass
@@ -182,7 +182,9 @@ class Builder:
         reduced = [var for var in order if value.axes.index(var) in dimensions]
         kept = [var for var in order if var not in reduced]
         axes = tuple(axis(ONE) if d in dimensions else var for d, var in enumerate(value.axes))
-        if reduced:
+        if combiner == "add" and len(reduced) == 1 and (closed := _one_hot_sum(e, reduced[0])):
+            e = closed
+        elif reduced:
             e = self.element(self._flexible(kept, reduced, e, dtype, combiner, True), kept)
         return Value(axes, e, dtype)
 
@@ -208,7 +210,7 @@ class Builder:
         """
         e = self.views.simplified(substituted(value.expr, {x: ZERO for x in value.axes if extent_of(x) is ONE}))
         load, wanted = only_load(e), [value.axes[d] for d in matrix if value.shape[d] is not ONE]
-        if load is None or not all(_has_dimension(load, var) for var in wanted):
+        if load is None or BITS[load.dtype] > BITS[value.dtype] or not all(_has_dimension(load, var) for var in wanted):
             kept = [var for var in value.axes if var in wanted or var in e.variables]
             if order is None:
                 order = [value.axes.index(var) for var in self.memory_order(e, kept)]
@@ -240,6 +242,17 @@ class Builder:
         """`value` for a reader that repeats each element. It is stored if it takes more than a little arithmetic."""
         is_costly = _has_functions(value.expr) or sum(is_float(x.dtype) for x in loads(value.expr)) > 1
         return self.store(value) if is_costly and loads(value.expr) else value
+
+
+def _one_hot_sum(term: Expr, k: Var) -> Expr | None:
+    """The sum over `k` of a term that only asks whether `k` is some index, as a cross-entropy's gradient does."""
+    for test in (x for x in walk(term) if isinstance(x, Call) and x.op == "eq" and k in x.args):
+        index = test.args[test.args[0] is k]
+        hit, miss = (replaced(term, {test: outcome}) for outcome in (TRUE, FALSE))
+        if is_float(term.dtype) and k not in index.variables | hit.variables | miss.variables:
+            count = cast(term.dtype, extent_of(k) - 1)
+            return select(inside([index], [extent_of(k)]), hit, miss) + miss * count if extent_of(k).low > 1 else None
+    return None
 
 
 def _mentions(factors: tuple[Expr, ...], var: Var) -> bool:

@@ -90,7 +90,8 @@ def _connected(builder: Builder, stages: Sequence[Stage], sources: Mapping[str, 
     for stage in stages:
         linked = [x for x in sources[stage.name] if x in leaders and builder.level_of(x) == stage.level]
         if stage.anchors and stage.combiner and len(stage.axes) == 3:
-            group = siblings.setdefault((stage.level, stage.loads[0].buffer, stage.shape[0]), [])
+            a = stage.loads[0]
+            group = siblings.setdefault((stage.level, a.buffer, stage.axes[0].var in a.indices[:1]), [])
             group.append(stage.name)
             linked.append(group[(len(group) - 1) // _MOST_SIBLINGS * _MOST_SIBLINGS])
         for other in linked:
