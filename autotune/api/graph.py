@@ -34,8 +34,8 @@ class Graph:
         s, kernels, distinct = start.copy(), [], dict[object, Operator]()
         for stages, recompute in cuts:
             s.begin_kernel(stages, recompute)
-            declared = rebuild(s.program, {})
-            if list(declared.by_name) != list(s.program.by_name) or any(x.store for x in s.program.operations.values()):
+            is_indexed = any(op.store and not op.is_partial for op in s.program.operations.values())
+            if is_indexed or list((declared := rebuild(s.program, {})).by_name) != list(s.program.by_name):
                 return None  # a log could not hold this kernel as a declaration
             kernel = Operator._of(declared, f"{operator.name}[{declared.signature.outputs[-1].name}]")
             kernels.append(distinct.setdefault((kernel.key, kernel.signature.variables), kernel))

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tilesched.ir.expr import ZERO, Call, Expr, Var, const, linear
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, replaced, walk
 from tilesched.ir.signature import Values
+from tilesched.schedule.handles import Refusal, Stage
+from tilesched.schedule.updating import store_changes
 
 FEW = 8
 """Integers of no known purpose are below this."""
@@ -32,6 +35,9 @@ def random_index_inputs(
     shape = tensor.shape_at(values)
     if not is_integer(tensor.dtype) or size_of(tensor.dtype) < 4 or 0 in shape:
         return None
+    if (rows := _updated_rows(program, name, values)) and (count := math.prod(shape)) <= rows:
+        # Distinct, since duplicates may race. For checking they are among the first rows, which are sampled.
+        return rng.choice(min(rows, max(2 * count, FEW)) if checking else rows, shape, replace=False)
     if indices := [pair for op in readers for pair in _indices(program, op) if _mentions(pair[0], name)]:
         return _table(indices, shape, values, rng)
     if any(sum(load.buffer == name for load in op.reads) > 1 for op in readers):
@@ -43,6 +49,18 @@ def random_index_inputs(
         return np.full(shape, capacity)
     least = _shortest(readers, name, capacity, math.prod(shape), values) if lengths else 1
     return _uneven(shape, range(least, capacity), _sampled_entries(program, shape, values), bool(lengths), rng)
+
+
+def _updated_rows(program: Program, name: str, values: Values) -> int:
+    """The number of rows among which the entries of `name` pick those that an update stores, or 0."""
+    for output, _ in program.signature.updates:
+        with suppress(Refusal):
+            op = program.operations[output]
+            op = op if op.is_partial else store_changes(program, Stage(output))[0].operations[output]
+            for index, extent in zip(op.written_at, program.by_name[output].shape_at(values), strict=True):
+                if _mentions(index, name) and _is_entry(index, extent - 1, values):
+                    return extent
+    return 0
 
 
 def _mentions(e: Expr, name: str) -> bool:

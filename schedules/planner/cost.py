@@ -77,7 +77,7 @@ def seconds(kernel: Kernel, device: DeviceSpec) -> float:
 
     def repeats(name: str) -> float:
         """How often the kernel computes each point of a stage."""
-        if (store := kernel.op(name).store) and not store.chunk:  # tiles outside a slice skip it
+        if (store := kernel.op(name).store) and not (store.chunk or store.partial):  # tiles outside a slice skip it
             return math.prod(map(typical, kernel.program.by_name[name].shape)) / max(_points(kernel.op(name)), 1)
         lacking = size(label for label in kernel.grid if label not in kernel.labels[name])
         return math.ceil(lacking / (2 * WIDEST_ROW if kernel.matmuls else _LANES))

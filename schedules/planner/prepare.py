@@ -130,7 +130,7 @@ def _follow_reshapes(s: Schedule, matmuls: list[str]) -> list[str]:
         elif source.name in matmuls and _reads_only_slices(s, op, source):
             slices = [stage.name for stage in s.recompute(source.name, op.name)]
             matmuls = [name for name in s.program.operations if name in (*matmuls, *slices)]
-        elif not (op.combiner or op.store or op.name in operands):
+        elif not (op.combiner or (op.store and not op.is_partial) or op.name in operands):
             if s.program.readers(op.name):
                 s.compute_inline(op.name)
             if s.program.is_output(op.name):
@@ -158,6 +158,8 @@ def _reads_only_slices(s: Schedule, op: Operation, source: Operation) -> bool:
 
 def _is_direct(s: Schedule, op: Operation, access: Load, coarse: set[str]) -> bool:
     found = links(s.program, op, access, coarse)
+    if op.is_partial and found and None in found:  # a matmul's single row must be an axis of its epilogue
+        return False
     return found is not None and all(link is None or link.block == 1 for link in found)
 
 

@@ -16,6 +16,7 @@ from tilesched.schedules.planner.partition import Group, partition
 from tilesched.schedules.planner.prepare import prepare
 from tilesched.schedules.planner.scans import chunk_scans, describe_scan
 from tilesched.schedules.planner.scatter import rewrite_scatters
+from tilesched.schedules.planner.updates import store_only_changes
 from tilesched.schedules.policies import scans
 from tilesched.schedules.policies.select import schedule_kernel
 
@@ -34,6 +35,7 @@ def default_rule(s: Schedule) -> None:
 def cut(s: Schedule) -> list[tuple[list[str], list[str]]]:
     """Canonicalize a graph and cut it, which takes no choices. Returns the arguments of each `begin_kernel`."""
     chunk_scans(s)
+    store_only_changes(s)
     rewrite_scatters(s)
     if not s.program.signature.deterministic:
         _share_scores(s)

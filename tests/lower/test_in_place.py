@@ -103,7 +103,7 @@ def test_any_declaration_is_right(execute, declare, plainly):
     found = execute(s, x.copy())
     for ours, theirs in zip(found if len(outputs) > 1 else [found], reference(x), strict=True):
         assert_matches(ours, theirs)
-    assert has_copy(s) == (declare not in (elementwise, centred) and (plainly or declare is not siblings))
+    assert has_copy(s) == (declare not in (elementwise, centred, siblings))
 
 
 def test_the_emulator_shows_an_unsafe_alias():
@@ -111,6 +111,15 @@ def test_the_emulator_shows_an_unsafe_alias():
     s, x = by_rule(ts.Operator([X], outputs)), small_integers((72, 72), "float32", RNG)
     assert not np.array_equal(run(*lower_once(s), x, aliases=[("Y", "X")]), *reference(x))
     assert "another thread or block" in hazards(completed(s).program)[0][2]
+
+
+def test_an_update_waits_for_the_launches_that_read_its_input(execute):
+    step, X = te.placeholder((1,), "float32", "step"), te.placeholder((3000,), "float32", "X")
+    after, Y = te.compute((1,), lambda i: step[i] + 1, "after"), te.compute(X.shape, lambda i: X[i] * step[0], "Y")
+    s = scheduled(ts.Operator([step, X], [after, Y], updates={after: step}), plainly=True)
+    x = small_integers((3000,), "float32", RNG)
+    assert_matches(execute(s, np.full(1, 3, "float32"), x), ([4], x * 3))
+    assert list(s.program.operations) == ["after", "Y"] and not has_copy(s, "step")
 
 
 def test_two_inputs_swap(execute):

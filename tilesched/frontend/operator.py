@@ -12,9 +12,10 @@ from typing import Any
 from tilesched.errors import DeclarationError
 from tilesched.frontend.stages import Definition, assemble, check_storable, rebuild, whole_axis
 from tilesched.ir.dtypes import INDEX_TYPES, arithmetic_type, is_known, is_narrow, is_tuple
-from tilesched.ir.expr import Expr, Var, const, unwrapped
+from tilesched.ir.expr import Expr, Var, all_of, const, inside, unwrapped
+from tilesched.ir.predicates import conjuncts
 from tilesched.ir.printer import show_program
-from tilesched.ir.program import FOLDS, Program, identity
+from tilesched.ir.program import FOLDS, Axis, Program, Store, identity
 from tilesched.ir.reducer import Reducer
 from tilesched.ir.rewrite import rewrite
 from tilesched.ir.scans.cycles import declared_operations
@@ -97,6 +98,7 @@ class Operator:
                 "combiner": table.add(op.combiner.result) if isinstance(op.combiner, Reducer) else op.combiner,
             }
             | ({"declared": declared} if (declared := self.program.by_name[op.name].declared) else {})
+            | ({"store": [table.add(e) for e in op.store.expressions]} if op.store else {})
             for op in declared_operations(self.program)
         ]
         outputs = [t.name for t in self.signature.outputs]
@@ -134,10 +136,15 @@ class Operator:
                     if neutral.dtype != arithmetic_type(result.dtype):
                         raise ValueError(f"the reducer of {result.name} does not give {result.dtype}")
                 axes = [
-                    whole_axis(encodable(name), table[start], table[size], d >= len(result.shape))
+                    whole_axis(
+                        encodable(name), table[start], table[size], d >= len(result.shape) and "store" not in entry
+                    )
                     for d, (name, start, size) in enumerate(entry["axes"])
                 ]
-                stages[result.name] = Definition(result, tuple(axes), table[entry["value"]], combiner, declared)
+                store = _store(result, axes, [table[n] for n in entry["store"]]) if "store" in entry else None
+                if store and (combiner or entry["name"] not in dict(data["updates"])):
+                    raise ValueError(f"{result.name} stores only its changes, but is no elementwise update")
+                stages[result.name] = Definition(result, tuple(axes), table[entry["value"]], combiner, declared, store)
             outputs = [stages[encodable(name)].tensor for name in data["outputs"]]
             tf32, deterministic = data.get("tf32") is True, data.get("deterministic") is not False
             updates = [(encodable(output), encodable(source)) for output, source in data.get("updates", ())]
@@ -163,6 +170,15 @@ class Operator:
         text = f"{self.name}({inputs}) -> {outputs}" + (", with tf32" if self.signature.tf32 else "")
         text += "".join(f", {output} updates {source}" for output, source in self.signature.updates)
         return text if self.signature.deterministic else f"{text}, not deterministic"
+
+
+def _store(result: Tensor, axes: Sequence[Axis], expressions: Sequence[Expr]) -> Store:
+    """A partial store from its indices and then its condition. It stays inside `result`, whatever a file says."""
+    *indices, when = expressions
+    own = {axis.var: axis.size for axis in axes}
+    moved = (pair for pair in zip(indices, result.shape, strict=True) if pair not in own.items())
+    missing = [test for x, extent in moved for test in conjuncts(inside([x], [extent])) if test not in conjuncts(when)]
+    return Store(tuple(indices), all_of([when, *missing]), tuple(own.values()), partial=True)
 
 
 def _digest(program: Program) -> str:

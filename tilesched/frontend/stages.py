@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tilesched.errors import DeclarationError
 from tilesched.ir.dtypes import INDEX, INPUT_ONLY, is_packed, packed_group, packing
 from tilesched.ir.expr import FALSE, TRUE, ZERO, Call, Const, Expr, Load, Sum, Var, all_of, call, equal, less
-from tilesched.ir.program import Axis, Buffer, Operation, Program, operations
+from tilesched.ir.program import Axis, Buffer, Operation, Program, Store, operations
 from tilesched.ir.ranges import certain_reads
 from tilesched.ir.reducer import Combiner, Reducer
 from tilesched.ir.regions import cover, spans_of
@@ -25,6 +25,8 @@ class Definition:
     combiner: Combiner | None = None
     declared: str | None = None
     """See `Buffer.declared`."""
+    store: Store | None = None
+    """Only in a kernel that is cut out of a graph, for an update that stores just its changes."""
 
 
 def whole_axis(name: str, start: Expr, size: Expr, reduced: bool = False) -> Axis:
@@ -49,7 +51,7 @@ def assemble(
     updates: Sequence[tuple[str, str]] = (),
 ) -> Program:
     """The unscheduled program for `stages`, without those that no output needs. See `Signature.updates`."""
-    whole = {x.tensor.name: Operation(x.tensor.name, x.axes, x.value, x.combiner) for x in stages}
+    whole = {x.tensor.name: Operation(x.tensor.name, x.axes, x.value, x.combiner, store=x.store) for x in stages}
     needed = reachable([tensor.name for tensor in outputs], {name: op.sources for name, op in whole.items()})
     statements = in_running_order([op for name, op in whole.items() if name in needed])
     body, own = [whole[op.name] for op, _ in operations(statements)], {x.tensor.name: x.tensor for x in stages}
@@ -59,9 +61,10 @@ def assemble(
         e for op in body for e in (*(axis.limits[0] for axis in op.axes), *(a.start for a in op.axes), op.value)
     ]
     expressions += [v for op in body if isinstance(op.combiner, Reducer) for v in op.combiner.parameters]
+    expressions += [e for op in body if op.store for e in op.store.expressions]
     variables = [v for v in walk(*expressions) if isinstance(v, Var) and v.kind not in ("axis", "state")]
     requirements = dict(_whole_bytes(tensors.values())) | dict(
-        pair for op in body for pair in _requirements(op, tensors)
+        pair for op in body if not op.store for pair in _requirements(op, tensors)
     )
     signature = Signature(
         tuple(inputs), tuple(outputs), tuple(dict.fromkeys(variables)), tuple(requirements.items()), tf32, deterministic
@@ -108,7 +111,10 @@ def rebuild(program: Program, values: Mapping[Var, Expr], anonymous: bool = Fals
             known[axis.var] = axes[-1].var
         buffer = program.by_name[op.name]
         combiner = Reducer(substitute(op.combiner.result, values)) if isinstance(op.combiner, Reducer) else op.combiner
-        stages.append(Definition(tensor(buffer), tuple(axes), changer(known)(op.value), combiner, buffer.declared))
+        store = op.store and replace(op.store.changed(changer(known)), extents=tuple(axis.size for axis in axes))
+        stages.append(
+            Definition(tensor(buffer), tuple(axes), changer(known)(op.value), combiner, buffer.declared, store)
+        )
     signature = program.signature
     return assemble(
         [*map(tensor, signature.inputs)],

@@ -54,6 +54,7 @@ def elements(program: Program, name: str) -> int:
 
 
 def stored_bytes(program: Program, name: str) -> float:
-    """A sum that leaves its kernel is stored in its declared type."""
-    buffer = program.by_name[name]
-    return math.prod(map(typical, buffer.shape)) * BITS[buffer.declared or buffer.dtype] / 8
+    """A sum that leaves its kernel is stored in its declared type. Of an update, only the changes are."""
+    buffer, op = program.by_name[name], program.operations.get(name)
+    shape = program.extents(name) if op and op.is_partial else buffer.shape
+    return math.prod(map(typical, shape)) * BITS[buffer.declared or buffer.dtype] / 8

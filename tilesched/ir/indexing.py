@@ -64,6 +64,8 @@ class Inverse:
     values: dict[Var, Expr]
     condition: Expr
     """Where the new axes correspond to a point of the old ones."""
+    dimensions: tuple[Var, ...]
+    """The new axis of each dimension."""
 
 
 def invert(extents: dict[Var, Expr], access: Load, dimensions: Sequence[tuple[str, Expr]]) -> Inverse | None:
@@ -100,7 +102,7 @@ def invert(extents: dict[Var, Expr], access: Load, dimensions: Sequence[tuple[st
     # An axis that the access lacks comes first, unless neighbours along it are neighbours in the reader's rows.
     steps = linear(list(values.values())[-1])[0] if values else {}
     first = {kept[var]: unused[var] for var in kept if steps.get(kept[var]) != 1}
-    return Inverse(first | new | {kept[var]: unused[var] for var in kept}, values, all_of(conditions))
+    return Inverse(first | new | {kept[var]: unused[var] for var in kept}, values, all_of(conditions), tuple(new))
 
 
 def _uncropped(extents: dict[Var, Expr], access: Load) -> tuple[dict[Var, Expr], dict[Var, Expr]]:

@@ -52,6 +52,10 @@ def run(
     for name, box in boxes.items():
         if name not in machine.tiles:
             machine.allocate(name, [span.start for span in box], [len(span) for span in box])
+    for output, source in program.signature.updates:
+        if output in boxes and program.operations[output].is_partial:
+            kept = machine.tiles[source].view(slice(span.start, span.stop) for span in boxes[output])
+            machine.tiles[output].data[...] = kept
     with np.errstate(all="ignore"):
         for body, bound in pieces:
             machine.execute(body, bound)

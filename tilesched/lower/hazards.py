@@ -31,7 +31,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Launch:
+class Launch:
     ops: tuple[Operation, ...]
     extents: frozenset[str]
     """The buffers that the bounds of its loops read."""
@@ -45,21 +45,21 @@ class Hazards:
     """The verdicts on one scheduled program."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.launches = program, list[_Launch]()
+        self.program, self.launches = program, list[Launch]()
         for body in launch_bodies(program, place(program)):
             loops = [node for node, _ in descend(body) if isinstance(node, For)]
             names = {op.name for op, _ in operations(body)}
             self.launches.append(
-                _Launch(
+                Launch(
                     tuple(program.operations[name] for name in sorted(names, key=program.positions.__getitem__)),
                     frozenset(x.buffer for loop in loops for x in loads(loop.start, loop.stop)),
                     any(loop.kind in ("launch", "scan") for loop in loops),
                 )
             )
-        self._launch_of = {op.name: n for n, launch in enumerate(self.launches) for op in launch.ops}
+        self.launch_of = {op.name: n for n, launch in enumerate(self.launches) for op in launch.ops}
 
     def verdict(self, output: str, source: str) -> Verdict:
-        program, writer, number = self.program, self.program.operations[output], self._launch_of[output]
+        program, writer, number = self.program, self.program.operations[output], self.launch_of[output]
         if writer.is_remote:
             return Verdict(f"other GPUs write {output}")
         if program.fallback and program.fallback.readers(source):
@@ -74,7 +74,7 @@ class Hazards:
         return _within_launch(program, launch, writer, program.by_name[source])
 
 
-def _within_launch(program: Program, launch: _Launch, writer: Operation, source: Tensor) -> Verdict:
+def _within_launch(program: Program, launch: Launch, writer: Operation, source: Tensor) -> Verdict:
     needs_barrier = False
     for reader in (op for op in launch.ops if source.name in op.sources):
         users = [writer] if reader is writer else _users(program, launch, reader, writer)
@@ -97,7 +97,7 @@ def _within_launch(program: Program, launch: _Launch, writer: Operation, source:
     return Verdict(needs_barrier=needs_barrier)
 
 
-def _users(program: Program, launch: _Launch, reader: Operation, writer: Operation) -> list[Operation]:
+def _users(program: Program, launch: Launch, reader: Operation, writer: Operation) -> list[Operation]:
     """`reader`, and then in program order the operations of its launch that depend on it."""
     found, count = {reader.name}, 0
     while count < (count := len(found)):  # an online reduction reads stages that come after it

@@ -6,7 +6,22 @@ from functools import partial
 
 from tilesched.frontend.stages import whole_axis
 from tilesched.ir.dtypes import arithmetic_type, is_float
-from tilesched.ir.expr import TRUE, ZERO, Expr, Load, Var, as_int, cast, const, divides, equal, product, select
+from tilesched.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    as_int,
+    cast,
+    const,
+    divides,
+    equal,
+    product,
+    select,
+)
 from tilesched.ir.indexing import Inverse, invert, local_block, recombined
 from tilesched.ir.program import Axis, Buffer, Operation, Program, Store
 from tilesched.ir.ranges import certain_reads
@@ -19,7 +34,7 @@ from tilesched.schedule.reindexing import T, unplaced
 
 def align(program: Program, stage: Stage, source: Stage) -> tuple[Program, None]:
     op, shape = unplaced(program, stage.operation(program)), source.buffer(program).shape
-    if op.combiner or op.store:
+    if op.combiner or (op.store and not op.is_partial):
         raise Refusal(f"{op.name} is a reduction, or is stored through an index already.")
     accesses = [x for x in dict.fromkeys((*certain_reads(op.value), *op.reads)) if x.buffer == source.name]
     if not accesses:
@@ -30,13 +45,13 @@ def align(program: Program, stage: Stage, source: Stage) -> tuple[Program, None]
     )
     dimensions = list(zip(names, shape, strict=True))
     inverses = (invert({axis.var: axis.size for axis in op.axes}, access, dimensions) for access in accesses)
-    options = [_in_new_axes(program, op, inverse) for inverse in inverses if inverse]
+    options = [_in_new_axes(program, op, source.name, inverse) for inverse in inverses if inverse]
     if not options:
         raise Refusal(f"{op.name} reads {show(accesses[0])}, which is no reshape, slice or transpose of its axes.")
     return program.replaced(op, min(options, key=lambda option: option[1])[0]), None
 
 
-def _in_new_axes(program: Program, op: Operation, inverse: Inverse) -> tuple[Operation, int]:
+def _in_new_axes(program: Program, op: Operation, source: str, inverse: Inverse) -> tuple[Operation, int]:
     """The operation, and how many of its indices into other stages are neither an axis nor a local permutation."""
     value, strays = recombined(substitute(op.value, inverse.values)), 0
 
@@ -47,7 +62,9 @@ def _in_new_axes(program: Program, op: Operation, inverse: Inverse) -> tuple[Ope
         for d, index in enumerate(indices if access.buffer in program.operations else ()):
             extent = program.by_name[access.buffer].shape[d]
             var = next((x for x in index.variables if inverse.extents.get(x) is extent), None)
-            if index is not var and var and (n := local_block(value, access, d, var, extent, inverse.condition)):
+            if extent is ONE and index is ZERO and access.buffer == source:  # the stages then share that axis too
+                indices[d] = inverse.dimensions[d]
+            elif index is not var and var and (n := local_block(value, access, d, var, extent, inverse.condition)):
                 indices[d] = var // n * n + index % n if n > 1 else var
             else:
                 strays += index is not var
@@ -55,6 +72,9 @@ def _in_new_axes(program: Program, op: Operation, inverse: Inverse) -> tuple[Ope
 
     axes = tuple(whole_axis(var.name, ZERO, extent) for var, extent in inverse.extents.items())
     store = Store(tuple(inverse.values[axis.var] for axis in op.axes), inverse.condition, tuple(x.size for x in axes))
+    if op.store:
+        own = op.store.changed(lambda e: recombined(substitute(e, inverse.values)))
+        store = replace(own, when=all_of([store.when, own.when]), extents=store.extents)
     is_direct = store == Store(tuple(axis.var for axis in axes), TRUE, program.by_name[op.name].shape)
     return replace(op, axes=axes, value=rewrite_loads(value, within_blocks), store=None if is_direct else store), strays
 

@@ -64,7 +64,7 @@ def gather(program: Program, stage: Stage, reader: Stage, place: int | None = No
 def is_alike(op: Operation, copy: Operation) -> bool:
     """Whether `op` computes the same as `copy`, up to the names of their axes."""
     ours, theirs = ((x.combiner, [(axis.start, axis.size, axis.reduced) for axis in x.axes]) for x in (op, copy))
-    if ours != theirs:
+    if ours != theirs or op.store != copy.store:
         return False
     return substitute(op.value, {a.var: b.var for a, b in zip(op.axes, copy.axes, strict=True)}) is copy.value
 
@@ -99,6 +99,8 @@ class _Packing:
 
     def followed(self, op: Operation) -> Dimensions | None:
         """The dimensions of `op` that go with the packed ones of all that it reads, if any do."""
+        if op.store:
+            return None
         positions: dict[Expr, int] = {axis.var: n for n, axis in enumerate(op.spatial)}
         found = set()
         for x in (x for x in op.reads if x.buffer in self.dimensions):

@@ -40,6 +40,7 @@ from tilesched.schedule import (
     split_k,
     staging,
     terms,
+    updating,
 )
 from tilesched.schedule.arguments import (
     as_axis,
@@ -68,7 +69,7 @@ PRIMITIVES = frozenset(
     "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment "
     "gather pack split_operand align unflatten mask_gather recompute materialize begin_kernel end_kernel "
     "scatter compute_before reuse chunk sign_magnitude polynomial_exp store_across flatten restrict "
-    "chunk_scan carry look_back split_phases".split()
+    "chunk_scan carry look_back split_phases store_changes".split()
 )
 
 
@@ -454,6 +455,14 @@ class Schedule:
         Any other reduction gets atomics too, if they are permitted.
         """
         return self._apply(scattering.scatter, self._stage("scatter", stage))
+
+    def store_changes(self, stage: StageLike) -> None:
+        """Let an output that updates an input loop over the elements that it changes, and store only those.
+
+        It must be `select(condition, new, input)`, where the condition picks an index or a slice of some axes, or the
+        rows that a last-wins scatter writes. The stage then has the axes of `new`.
+        """
+        self._apply(updating.store_changes, self._stage("store_changes", stage))
 
     def restrict(self, stage: StageLike) -> None:
         """Let a reduction whose terms count only where `index[i] == v` visit just those, without sorting.

@@ -136,7 +136,7 @@ def _copy_in_order(source: Buffer, names: list[str], order: tuple[int, ...], buf
 
 def _is_copy(program: Program, op: Operation, source: Buffer, order: tuple[int, ...], like: Buffer) -> bool:
     """Whether `op` has all of `source` in `order` already, in a buffer such as `like`."""
-    if op.combiner or not isinstance(op.value, Load) or op.value.buffer != source.name:
+    if op.combiner or op.store or not isinstance(op.value, Load) or op.value.buffer != source.name:
         return False
     wanted = [(op.value.indices[d], source.shape[d]) for d in order]
     return (

@@ -9,13 +9,18 @@ from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, is_narrow, is_packed, packed_group
 from tilesched.ir.expr import FALSE, TRUE, ZERO, Call, Expr, Load, all_of, call
 from tilesched.ir.lowered.task import Task
-from tilesched.ir.rewrite import substitute
+from tilesched.ir.rewrite import loads, substitute
 
 _MIN_PARTIAL_VECTOR = 4
 
 
-def target_at(task: Task, point: Point) -> Load:
-    return Load(task.name, tuple(substitute(i, point.coordinates) for i in task.target.indices), task.target.dtype)
+def target_at(task: Task, point: Point, scalars: Scalars | None = None) -> Load:
+    """The element that a point stores. `scalars` loads the indices that come from tensors."""
+    indices = (
+        scalars.value(i, point) if scalars and loads(i) else substitute(i, point.coordinates)
+        for i in task.target.indices
+    )
+    return Load(task.name, tuple(indices), task.target.dtype)
 
 
 def fills_its_tile(task: Task, site: Site) -> bool:
@@ -80,8 +85,10 @@ def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
         _map_to_peeled_rows(task, site, scalars, count, is_written)
         return
     batch = batch or max(len(points), 1)
+    if task.is_partial and len({target_at(task, p) for p in points}) < len(points):
+        batch = 1  # several sources name one element
     for start in range(0, len(points), batch):
-        remaining.update({target_at(task, p): (p, is_written(p)) for p in points[start : start + batch]})
+        remaining.update({target_at(task, p, scalars): (p, is_written(p)) for p in points[start : start + batch]})
         stores: list[banks.Store] = []
         while remaining:
             target = next(iter(remaining))
@@ -100,7 +107,9 @@ def _map_to_peeled_rows(
     assert task.peel
     vectors: dict[peeling.Vector, dict[int, Point]] = {}
     for point in points_of(task, site):
-        row = target_at(task, Point(point.coordinates | {task.axes[task.peel.axis].var: ZERO}))
+        row = target_at(
+            task, Point(point.coordinates | {task.axes[task.peel.axis].var: ZERO}, point.registers), scalars
+        )
         vector, place = peeling.Vector.around(task, row, point.coordinates, count)
         vectors.setdefault(vector, {})[place] = point
     together, stores = memory.word_length(task.target.dtype, count), []

@@ -175,7 +175,7 @@ def _strided(task: Task, site: Site) -> None:
         indices = [flat // product(sizes[d + 1 :]) % size for d, size in enumerate(sizes)]
         indices[-1:] = [index * group for index in indices[-1:]]
         point = Point({axis.var: code.let(axis.var.name, i) for axis, i in zip(task.spatial, indices, strict=True)})
-        target = target_at(task, point)
+        target = target_at(task, point, Scalars(site))
         if task.zeroed:
             bits = memory.bits_of(Scalars(site, task).stored(point), target.dtype)
             memory.store(site, target, [bits], guard=Scalars(site).value(task.owns, point))

@@ -75,10 +75,10 @@ def _check_store(op: Operation, tensor: Tensor) -> None:
     view = view_of(op, Load(op.name, op.written_at, op.value.dtype), tensor)
     dimensions_of(op, view.access)
     first, last = ({axis.var: end * (axis.size - 1) for axis in op.axes} for end in (ZERO, ONE))
-    for test in conjuncts(view.unchecked(op.is_stored)):
+    for test in (x for x in conjuncts(view.unchecked(op.is_stored)) if not x.variables.isdisjoint(first)):
         moves = [term for term in linear(test.children[0])[0] if not term.variables.isdisjoint(first)]
         is_monotonic = isinstance(test, Call) and test.op == "lt" and len(moves) == 1 and moves[0] in first
-        if moves and not (is_monotonic and substitute(test, first) is substitute(test, last)):
+        if not (is_monotonic and substitute(test, first) is substitute(test, last)):
             raise Unfit(f"TMA stores whole boxes, and {op.name} only where {show(test)}.")
     if not divides(8 * ALIGNMENT, substitute(op.written_at[-1], first) * BITS[op.value.dtype]):
         raise Unfit(f"its boxes must start at multiples of {ALIGNMENT} bytes in a row of {op.name}.")
