@@ -1,12 +1,11 @@
 """Some stages of a captured graph as an `Operator`, in names that do not depend on their place in the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilesched.autotune.backend.graph.builder import Builder, Stage
 from tilesched.autotune.backend.graph.indices import dense_strides, is_size
 from tilesched.autotune.backend.graph.regroup import regrouped
-from tilesched.autotune.backend.graph.sizes import LARGEST_EXTENT
 from tilesched.autotune.backend.graph.views import View
 from tilesched.frontend.operator import Operator
 from tilesched.frontend.stages import Definition, assemble, whole_axis
@@ -84,8 +83,8 @@ class _Naming:
         def renamed(x: Expr) -> Expr | None:
             if not isinstance(x, Var) or x.kind not in ("size", "scalar"):
                 return None
-            new = replace(x, name=f"{x.kind}{len(self.variables)}")
-            return self.variables.setdefault(x, replace(new, greatest=LARGEST_EXTENT) if x.kind == "size" else new)
+            new = Var(f"{x.kind}{len(self.variables)}", x.kind, x.dtype, x.least, x.greatest)
+            return self.variables.setdefault(x, new)
 
         is_static = all(var.kind not in ("size", "scalar") for var in e.variables)
         return e if is_static else rewrite(rewrite(e, product), renamed)
