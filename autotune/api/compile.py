@@ -108,7 +108,9 @@ def compile_from(
             if (key := (x, *at.values())) not in chosen:
                 chosen[key] = built(*transfer_or_predict(x, target, rule, at, records, history, shared), shared)
             parts[x] = chosen[key]
-        kernels.append((point, built(*joined(graph, parts), not fallback) if graph and not is_whole else parts[operator]))
+        kernels.append(
+            (point, built(*joined(graph, parts), not fallback) if graph and not is_whole else parts[operator])
+        )
     return dispatching(kernels)
 
 

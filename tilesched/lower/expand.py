@@ -1,5 +1,6 @@
 """Emit the roles' streams as the program of one thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -14,7 +15,7 @@ from tilesched.arch.sm90 import start
 from tilesched.arch.sm100.launch_control import stolen_tiles
 from tilesched.arch.target import WARPGROUP, launch_registers
 from tilesched.ir.dtypes import INDEX, is_tuple
-from tilesched.ir.expr import TRUE, Expr, Var, call, cast, equal, less
+from tilesched.ir.expr import TRUE, Expr, Var, call, cast, const, equal, less
 from tilesched.ir.lowered.layout import LANE, WARP_SIZE
 from tilesched.ir.lowered.sync import Signal
 from tilesched.ir.lowered.task import IfAny, Task
@@ -64,6 +65,34 @@ def with_values(recipe: Scalar | TensorMap, values: dict[Var, Expr]) -> Scalar |
 def expand(unit: Unit) -> Lowered:
     code, arguments = Code(unit.storage.buffers, unit.target.features), Arguments()
     code.add(Let(LANE, THREAD % WARP_SIZE))
+    _block(unit, code, arguments)
+    return _lowered(unit, code, arguments, resident_blocks(unit))
+
+
+def expand_side_by_side(units: Sequence[Unit]) -> Lowered:
+    """One launch, in which each unit has a range of the blocks. Warps that it does not need leave at once."""
+    buffers = {name: buffer for unit in units for name, buffer in unit.storage.buffers.items()}
+    code, arguments, arms, blocks = Code(buffers, units[0].target.features), Arguments(), [], const(0)
+    code.add(Let(LANE, THREAD % WARP_SIZE))
+    for unit in units:
+        own = partial(substitute, values={BLOCK: BLOCK - blocks})
+        streams = {role: tuple(node.changed(own) for node in stream) for role, stream in unit.streams.items()}
+        with code.block() as arm, code.when(less(THREAD, unit.warps * WARP_SIZE)):
+            _block(replace(unit, streams=streams), code, arguments)
+        blocks += unit.clusters
+        arms.append((less(BLOCK, blocks), tuple(arm)))
+    code.add(Branch(tuple(arms)))
+    whole = replace(
+        max(units, key=lambda unit: unit.warps),
+        storage=replace(units[0].storage, buffers=buffers),
+        clusters=blocks,
+        shared_bytes=max(unit.shared_bytes for unit in units),
+        streams={f"{role} {n}": stream for n, unit in enumerate(units) for role, stream in unit.streams.items()},
+    )
+    return _lowered(whole, code, arguments, 1)
+
+
+def _block(unit: Unit, code: Code, arguments: Arguments) -> None:
     assign_uniform(code, shuffled := code.register("warp", "uint32"), u32(THREAD // WARP_SIZE))
     warp = code.let("warp", cast(INDEX, shuffled), (0, unit.warps - 1))
     with code.block() as roles:
@@ -72,6 +101,7 @@ def expand(unit: Unit) -> Lowered:
         start.prefetch_maps(code, arguments.tensor_maps.values())
     _block_signals(unit, code, unit.prologue)
     if unit.target.supports("dependent launch"):
+        start.release_next_kernel(code)
         prefetch_to_l2(unit, code, arguments, warp)
         start.await_previous_kernel(code)
     if unit.tickets:
@@ -80,6 +110,9 @@ def expand(unit: Unit) -> Lowered:
         )
     code.statements += roles
     _block_signals(unit, code, unit.epilogue)
+
+
+def _lowered(unit: Unit, code: Code, arguments: Arguments, resident: int) -> Lowered:
     if any(is_tuple(x.dtype) for task in unit.tasks for x in (task.target, *task.reads)):
         code.statements = list(split_tuples(tuple(code.statements)))
 
@@ -98,7 +131,7 @@ def expand(unit: Unit) -> Lowered:
         unit.shared_bytes,
         bool(unit.budgets),
         tuple(code.statements),
-        resident_blocks(unit),
+        resident,
     )
     return Lowered(unit, program, made, arguments.guards)
 

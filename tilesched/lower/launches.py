@@ -18,6 +18,7 @@ from tilesched.ir.expr import ZERO, Expr, Var, cast, const
 from tilesched.ir.program import Alloc, Body, For, Operation, Program, Role, Statement, identity, operations, transform
 from tilesched.ir.storage import place
 from tilesched.ir.text import listing, unique
+from tilesched.lower.horizontal import fuse_horizontally
 from tilesched.lower.scan_loops import scan_unit
 from tilesched.lower.unit import Unit, blaming
 from tilesched.schedule.grid import bind
@@ -49,7 +50,7 @@ def split_launches(program: Program, target: Target, name: str) -> list[Unit]:
             units.append(scan_unit(program, target, f"{name}_{loop.var.name}", loop))
         else:
             units += _units(program, target, name, body, len(bodies) > 1)
-    return units
+    return fuse_horizontally(units, program.signature)
 
 
 def in_launch_order(units: list[Unit], parts: list[T], bind: Callable[[T, dict[Var, Expr]], T]) -> list[T]:

@@ -10,12 +10,13 @@ from tilesched.lower.caching import mark_single_reads
 from tilesched.lower.channels import derive_channels
 from tilesched.lower.check import check_synchronisation
 from tilesched.lower.delays import expand_delays
-from tilesched.lower.expand import Lowered, expand
+from tilesched.lower.expand import Lowered, expand, expand_side_by_side
 from tilesched.lower.exponents import fold_exponents
 from tilesched.lower.extrema import reuse_extrema
 from tilesched.lower.fences import insert_fences
 from tilesched.lower.fills import fold_fills
 from tilesched.lower.grid import map_to_grid
+from tilesched.lower.horizontal import sections_of
 from tilesched.lower.launches import in_launch_order, split_launches
 from tilesched.lower.layouts import infer_layouts
 from tilesched.lower.lazy_rescale import rescale_lazily
@@ -91,6 +92,8 @@ def lower(program: Program, target: Target, name: str, observe: Observer = lambd
 
 def lower_unit(unit: Unit, observe: Observer = lambda *_: None) -> Lowered:
     """One launch. It depends on nothing but `unit`, which is therefore all that the compile cache's key needs."""
+    if unit.sections:
+        return expand_side_by_side([lower_unit(section, observe).unit for section in sections_of(unit)])
     observe(split_launches.__name__, unit)
     cut = PASSES.index(spill_tiles) + 1
     return within_budget(_run(PASSES[:cut], unit, observe), lambda x: expand(_run(PASSES[cut:], x, observe)))

@@ -31,6 +31,8 @@ class Unit:
     """The launch is repeated, with its neighbours, for each value of this scalar."""
     is_chained: bool = False
     """The launch is one of several of an operator, which overlap one another's ends."""
+    sections: tuple[int, ...] = ()
+    """If it is several launches fused horizontally, how many statements of `body` each has."""
 
     cluster: dict[Var, int] = field(default_factory=dict)
     clusters: Expr = ONE

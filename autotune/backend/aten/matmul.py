@@ -8,7 +8,7 @@ from tilesched.autotune.backend.aten.table import Context, lowers, number
 from tilesched.autotune.backend.graph.builder import Builder, Stage
 from tilesched.autotune.backend.graph.indices import axis
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, indices_of
-from tilesched.ir.dtypes import is_float, is_narrow
+from tilesched.ir.dtypes import arithmetic_type, is_float, is_narrow
 from tilesched.ir.expr import ONE, Expr
 
 _WIDEST_HEAD = 576
@@ -25,6 +25,8 @@ def matmul(
         a, b = builder.before_broadcast(a), builder.before_broadcast(b)
         return compute((*batch, rows, columns), c.dtype, lambda i: finish(a.broadcast_at(i) * b.broadcast_at(i), i))
     a, b = builder.operand(a, (-2, -1)), builder.operand(b, (-2, -1))
+    if ONE in (rows, columns) and is_float(a.dtype) and not batch:
+        return _matrix_by_vector(c, a, b, finish)
     *outer, i, j = axes = [axis(extent) for extent in (*batch, rows, columns)]
     with builder.anchoring(tf32 and a.dtype == "float32"):
         k = axis(depth)
@@ -34,6 +36,15 @@ def matmul(
     if builder.sizes.hint(columns) <= _WIDEST_HEAD:
         _chain(builder, stage, *(builder.sources(x.expr)[0] for x in (a, b)))
     return rounded_result(builder, replace(total, expr=finish(total.expr, indices_of(axes))))
+
+
+def _matrix_by_vector(c: Context, a: Value, b: Value, finish: Callable[[Expr, list[Expr]], Expr]) -> Value:
+    """No element of the matrix is used twice, so this is a reduction for threads, and not for tensor cores."""
+    builder, shape = c.builder, (*a.shape, b.shape[1])
+    terms = compute(shape, c.dtype, lambda i: a.at(i[:2]) * b.at(i[1:]))
+    with builder.anchoring():
+        total = builder.reduce(terms, [1], "add", arithmetic_type(c.dtype), shared=False).reshaped(shape[::2])
+    return rounded_result(builder, Value(total.axes, finish(total.expr, indices_of(total.axes)), c.dtype))
 
 
 def rounded_result(builder: Builder, total: Value) -> Value:

@@ -22,7 +22,7 @@ from tilesched.ir.reducer import Combiner
 from tilesched.ir.rewrite import loads, replaced, walk
 
 
-@dataclass
+@dataclass(eq=False)
 class Stage:
     name: str
     dtype: str
@@ -44,6 +44,11 @@ class Stage:
     chained: bool = False
     """It is a matmul that stays at the level of the one before it, as in attention."""
     tf32: bool = False
+
+    @property
+    def number(self) -> int:
+        """A stage reads only those of lower numbers."""
+        return int(self.name.removeprefix("stage "))
 
     @property
     def shape(self) -> Shape:
@@ -91,7 +96,7 @@ class Builder:
         return self.stages[buffer].level if buffer in self.stages else self.levels[buffer]
 
     def points(self, axes: Sequence[Var] | frozenset[Var]) -> int:
-        return math.prod(self.sizes.hint(extent_of(var)) for var in axes if var.kind == "axis")
+        return math.prod(self.sizes.hint(extent_of(var)) for var in axes)
 
     def add(
         self,
@@ -175,7 +180,9 @@ class Builder:
         stage = self._flexible(axes, [], stored_as(value.dtype, e), value.dtype, None, shared)
         return replace(value, expr=self.element(stage, axes))
 
-    def reduce(self, value: Value, dimensions: Sequence[int], combiner: Combiner, dtype: str) -> Value:
+    def reduce(
+        self, value: Value, dimensions: Sequence[int], combiner: Combiner, dtype: str, shared: bool = True
+    ) -> Value:
         """The reduction along `dimensions`, which keep an extent of 1. It is held in `dtype`, as its terms are."""
         e = substituted(value.expr, {var: ZERO for var in value.axes if extent_of(var) is ONE})
         order = self.memory_order(e, [var for var in value.axes if extent_of(var) is not ONE])
@@ -185,7 +192,7 @@ class Builder:
         if combiner == "add" and len(reduced) == 1 and (closed := _one_hot_sum(e, reduced[0])):
             e = closed
         elif reduced:
-            e = self.element(self._flexible(kept, reduced, e, dtype, combiner, True), kept)
+            e = self.element(self._flexible(kept, reduced, e, dtype, combiner, shared), kept)
         return Value(axes, e, dtype)
 
     def _flexible(

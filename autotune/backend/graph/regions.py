@@ -7,6 +7,7 @@ cuts it into kernels. The layers of a model give equal regions, which are compil
 import heapq
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tilesched.autotune.backend.graph.builder import Builder, Stage
@@ -16,6 +17,7 @@ from tilesched.ir.rewrite import rewrite
 
 _MOST_STAGES = 64
 _MOST_SIBLINGS = 3
+_TINY, _BATCH = 2**17, 8  # points of a stage; regions in a batch
 _LARGEST_SINKING_REPEAT = 2  # how many times over a reader may use each element of a stage that moves to its level
 
 
@@ -43,7 +45,7 @@ def regions_of(builder: Builder, wanted: Collection[str]) -> list[Region]:
     stages = [stage for name, stage in builder.stages.items() if name in readers]
     _sink(builder, stages, sources, readers, wanted)
     found = []
-    for group in _connected(builder, stages, sources):
+    for group in _batched(builder, _connected(builder, stages, sources), readers):
         for first in range(0, len(group), _MOST_STAGES):
             own = {stage.name: stage for stage in group[first : first + _MOST_STAGES]}
             outputs = [x for x in own if x in wanted or any(reader.name not in own for reader in readers[x])]
@@ -60,10 +62,7 @@ def _sink(
     wanted: Collection[str],
 ) -> None:
     """Move an elementwise stage that is nobody's epilogue to the level of its readers, where it can stay on chip."""
-
-    def points(stage: Stage) -> int:
-        return builder.points([x.var for x in stage.axes])
-
+    points = partial(_points, builder)
     follows: set[str] = set()
     for stage in stages:
         is_epilogue = any(x in follows and builder.level_of(x) == stage.level for x in sources[stage.name])
@@ -89,7 +88,7 @@ def _connected(builder: Builder, stages: Sequence[Stage], sources: Mapping[str, 
     siblings: dict[object, list[str]] = {}
     for stage in stages:
         linked = [x for x in sources[stage.name] if x in leaders and builder.level_of(x) == stage.level]
-        if stage.anchors and stage.combiner and len(stage.axes) == 3:
+        if stage.anchors and stage.combiner == "add" and len(stage.axes) <= 3:
             a = stage.loads[0]
             group = siblings.setdefault((stage.level, a.buffer, stage.axes[0].var in a.indices[:1]), [])
             group.append(stage.name)
@@ -100,6 +99,24 @@ def _connected(builder: Builder, stages: Sequence[Stage], sources: Mapping[str, 
     for stage in stages:
         groups.setdefault(leader(stage.name), []).append(stage)
     return list(groups.values())
+
+
+def _batched(builder: Builder, groups: list[list[Stage]], readers: Mapping[str, list[Stage]]) -> list[list[Stage]]:
+    """Tiny regions of one level become one, whose kernels then share a launch. Those that nothing reads come last."""
+    batches: dict[object, list[list[Stage]]] = {}
+    for n, group in enumerate(groups):
+        is_tiny = all(not x.anchors and _points(builder, x) <= _TINY for x in group)
+        is_read = any(reader not in group for x in group for reader in readers[x.name])
+        batches.setdefault((group[0].level, is_read) if is_tiny else n, []).append(group)
+    return [
+        sorted((stage for group in own[first : first + _BATCH] for stage in group), key=lambda x: x.number)
+        for own in batches.values()
+        for first in range(0, len(own), _BATCH)
+    ]
+
+
+def _points(builder: Builder, stage: Stage) -> int:
+    return builder.points([x.var for x in stage.axes if all(var.kind == "size" for var in x.size.variables)])
 
 
 def _unrounded(

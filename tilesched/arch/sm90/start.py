@@ -11,10 +11,13 @@ def prefetch_maps(code: Code, tensor_maps: Iterable[Var]) -> None:
         code.ptx("prefetch.tensormap", tensor_map)
 
 
-def await_previous_kernel(code: Code) -> None:
-    """Wait for the stream's previous kernel, and let the next one start its prologue."""
-    code.ptx("griddepcontrol.wait")
+def release_next_kernel(code: Code) -> None:
+    """Let the next kernel start its prologue once all this one's blocks have started, so it takes no room of theirs."""
     code.ptx("griddepcontrol.launch_dependents")
+
+
+def await_previous_kernel(code: Code) -> None:
+    code.ptx("griddepcontrol.wait")
 
 
 def set_max_registers(code: Code, present: int, budget: int) -> None:
