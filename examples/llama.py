@@ -140,7 +140,8 @@ def main(arguments=None):
         text = torch.randint(model.config.vocab_size, (1, longer[-1]))
     prompt = text[:, :length]
 
-    found = find(model, run=lambda: (model(prompt), generate(model, prompt, steps)))
+    with torch.inference_mode():  # as below, so that the swapped model reuses these graphs
+        found = find(model, run=lambda: (model(prompt), generate(model, prompt, steps)))
     found.save(options.folder / "llama.csv")
     print(found, end="\n\n", flush=True)
     kernels = tuned_kernels(found, options.trials, options.folder)

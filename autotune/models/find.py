@@ -5,28 +5,16 @@ from __future__ import annotations
 import csv
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 import tilesched as ts
 from tilesched.autotune.files import PathLike, accessing
-from tilesched.autotune.models.gated_mlp import call_obstacle, gated_layer, only_input
-from tilesched.autotune.models.layers import (
-    SDPA,
-    Attention,
-    AttentionCall,
-    Gated,
-    Layer,
-    Linear,
-    attention_obstacle,
-    linear_obstacle,
-    module_obstacle,
-)
-from tilesched.autotune.models.mlp_tracer import TracedMlp, trace
+from tilesched.autotune.models.calls import AttentionCall, Call, GatedCall
+from tilesched.autotune.models.capture import capture
+from tilesched.autotune.models.layers import Attention, Layer, layer_of
 from tilesched.errors import ArgumentError
 from tilesched.runtime.kernel import Kernel
 
@@ -86,72 +74,32 @@ def find(model: torch.nn.Module, /, *inputs: Any, run: Callable[..., Any] | None
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"find takes a torch.nn.Module, not {type(model).__name__}. Give a function as run=.")
-    found, fused = Found(), set[torch.nn.Module]()
-    gated = [  # before the hooks below, which would count as the model's
-        (module, traced, layer)
-        for module in model.modules()
-        if (traced := trace(module)) and isinstance(layer := gated_layer(module, traced), Gated)
-    ]
-    with ExitStack() as hooks, torch.no_grad(), _AttentionRecorder(found):
-        for module, traced, layer in gated:
-            note = partial(_note_gated, found, fused, traced, layer)
-            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-        for path, module in model.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                note = partial(_note_linear, found, fused, path or "the model")
-                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+    recorder = _Recorder(model)
+    with capture(model, recorder), torch.no_grad():
         (model if run is None else run)(*inputs, **keywords)
-    return found
+    return recorder.found
 
 
-def _note_gated(
-    found: Found,
-    fused: set[torch.nn.Module],
-    traced: TracedMlp,
-    layer: Gated,
-    module: torch.nn.Module,
-    args: Any,
-    kwargs: Any,
-) -> None:
-    """Record a gated MLP's call. Its projections go into `fused`, since their next calls are part of it."""
-    x, gate, up = only_input(args, kwargs), getattr(module, traced.gate), getattr(module, traced.up)
-    if not call_obstacle(layer, x, gate, up):
-        found.calls.setdefault(layer, []).append({"m": x.numel() // layer.k})
-        fused |= {gate, up}
+class _Recorder:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.found = Found()
+        self._owners = {id(x): path for path, module in model.named_modules() for x in module.parameters(False)}
 
+    def serve(self, call: Call) -> torch.Tensor | None:
+        if reason := call.obstacle():
+            if isinstance(call, AttentionCall):
+                self.miss(f"attention: {reason}")
+            elif not isinstance(call, GatedCall):  # whose projections are offered next
+                self.miss(f"{self._owners.get(id(call.weight), 'linear') or 'the model'}: {reason}")
+            return None
+        if isinstance(call, AttentionCall):
+            self.found.calls.setdefault(layer := Attention.of(call), []).append(layer.point(call))
+        else:
+            self.found.calls.setdefault(layer_of(call), []).append({"m": call.input.shape[:-1].numel()})
+        return call.in_pytorch()
 
-def _note_linear(
-    found: Found, fused: set[torch.nn.Module], path: str, module: torch.nn.Linear, args: Any, kwargs: Any
-) -> None:
-    if module in fused:
-        fused.remove(module)
-        return
-    if not (reason := module_obstacle(module)):
-        layer, x = Linear.of(module), args[0] if args else kwargs["input"]
-        if not (reason := linear_obstacle(layer, x, module.weight, module.bias)):
-            found.calls.setdefault(layer, []).append({"m": x.numel() // layer.k})
-            return
-    found.skipped[f"{path}: {reason}"] += 1
-
-
-class _AttentionRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, found: Found) -> None:
-        super().__init__()
-        self.found = found
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is SDPA:
-            self._note(AttentionCall(*args, **(kwargs or {})))
-        elif function is torch.nn.functional.multi_head_attention_forward:
-            self.found.skipped["MultiheadAttention: its inner layers cannot be intercepted"] += 1
-        return function(*args, **(kwargs or {}))
-
-    def _note(self, call: AttentionCall) -> None:
-        if reason := attention_obstacle(call):
-            self.found.skipped[f"attention: {reason}"] += 1
-            return
-        layer = Attention.of(call)
-        self.found.calls.setdefault(layer, []).append(layer.point(call))
+    def miss(self, reason: str) -> None:
+        self.found.skipped[reason] += 1
 
 
 def _sizes(points: list[Point]) -> dict[str, list[int]]:

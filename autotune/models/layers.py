@@ -2,25 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from tilesched.autotune.models.calls import AttentionCall, Call, GatedCall, LinearCall
 from tilesched.torch.shapes import dtype_name
 
-DTYPES = (torch.bfloat16, torch.float16)
-SDPA = torch._C._nn.scaled_dot_product_attention
-"""PyTorch's own, whatever `torch.nn.functional` holds under that name."""
-PLAIN = (torch.Tensor, torch.nn.Parameter)
-ACTIVATIONS = {
-    "silu": torch.nn.functional.silu,
-    "gelu": torch.nn.functional.gelu,
-    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
-    "relu": torch.nn.functional.relu,
-}
-"""The activations that `gated_gemm` supports."""
 _SCALE_TOLERANCE = 1e-7  # relative; a kernel holds its scale in float32
+_MATMUL_NAME = re.compile(r"(linear|gated)_(bfloat16|float16)_n(\d+)_k(\d+)(?:_(\w+))?")
 _ATTENTION_NAME = re.compile(
     r"attention_(bfloat16|float16)_h(\d+)_kv(\d+)_d(\d+)(?:_v(\d+))?(_causal)?(_cross|_decode)?"
     r"(?:_scale(\d[\d.]*(?:e[-+]\d+)?))?"
@@ -35,11 +25,6 @@ class Linear:
     bias: bool
 
     operator = "gemm"
-
-    @staticmethod
-    def of(module: torch.nn.Linear) -> "Linear":
-        n, k = module.weight.shape
-        return Linear(module.weight.dtype, n, k, module.bias is not None)
 
     @property
     def name(self) -> str:
@@ -68,12 +53,10 @@ class Gated:
     activation: str
 
     operator = "gated_gemm"
-    prefix = "gated_"
-    bias = False
 
     @property
     def name(self) -> str:
-        return f"{self.prefix}{dtype_name(self.dtype)}_n{self.n}_k{self.k}_{self.activation}"
+        return f"gated_{dtype_name(self.dtype)}_n{self.n}_k{self.k}_{self.activation}"
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -83,60 +66,6 @@ class Gated:
     def tensors(self) -> list[str]:
         t, n, k = dtype_name(self.dtype), self.n, self.k
         return [f"A: {t}[m, {k}]", f"gate: {t}[{n}, {k}]", f"up: {t}[{n}, {k}]", f"C: {t}[m, {n}]"]
-
-
-def module_obstacle(module: torch.nn.Linear) -> str | None:
-    """Why no kernel can replace this layer."""
-    if type(module).forward is not torch.nn.Linear.forward or "forward" in vars(module):
-        return "it has a forward of its own"
-    if type(module.weight) not in PLAIN:
-        return f"its weight is a {type(module.weight).__name__}"
-    if module.weight.dtype not in DTYPES:
-        return f"its weight is {dtype_name(module.weight.dtype)}, not bfloat16 or float16"
-    return None
-
-
-def linear_obstacle(
-    layer: Linear | Gated, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> str | None:
-    """Why the kernel of `layer` cannot serve this call."""
-    if weight.shape != (layer.n, layer.k) or (bias is not None) != layer.bias:
-        return "its parameters have changed"
-    if reason := _tensor_obstacle(x, weight) if bias is None else _tensor_obstacle(x, weight, bias):
-        return reason
-    return None if x.dtype == layer.dtype and x.shape[-1:] == (layer.k,) else "its input has another dtype or width"
-
-
-class AttentionCall(NamedTuple):
-    """The arguments of `scaled_dot_product_attention`."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    attn_mask: torch.Tensor | None = None
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-
-
-def attention_obstacle(call: AttentionCall) -> str | None:
-    """Why no kernel can serve this call."""
-    q, k, v = call.query, call.key, call.value
-    if call.attn_mask is not None:
-        return "it has an attn_mask"
-    if call.dropout_p != 0:
-        return "it has dropout"
-    if call.scale is not None and not call.scale > 0:
-        return "its scale is not positive"
-    if reason := _tensor_obstacle(q, k, v):
-        return reason
-    if not q.dim() == k.dim() == v.dim() == 4:
-        return "its tensors do not have 4 dimensions"
-    grouped = q.shape[1] == k.shape[1] or (call.enable_gqa and q.shape[1] % k.shape[1] == 0)
-    if not grouped or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3] or k.shape[:3] != v.shape[:3]:
-        return "its tensors' shapes differ"
-    return None
 
 
 @dataclass(frozen=True)
@@ -212,7 +141,7 @@ class Attention:
         return {name: size for name, size in sizes.items() if self.parameters.get(name) == name}
 
     def serves(self, call: AttentionCall) -> bool:
-        """Whether this layer matches a call that passed `attention_obstacle`. The call's sizes may be symbolic."""
+        """Whether this layer matches a call that has no obstacle. The call's sizes may be symbolic."""
         (_, heads, length, dim), (_, kv_heads, kv_length, value_dim) = call.query.shape, call.value.shape
         usual = self.dim**-0.5
         return bool(
@@ -228,22 +157,24 @@ class Attention:
 Layer = Linear | Gated | Attention
 
 
+def layer_of(call: Call) -> Layer:
+    """The most specialised layer for a call that has no obstacle."""
+    match call:
+        case LinearCall(_, weight, bias):
+            return Linear(weight.dtype, weight.shape[0], weight.shape[1], bias is not None)
+        case GatedCall(_, gate, _, activation):
+            return Gated(gate.dtype, gate.shape[0], gate.shape[1], activation)
+    return Attention.of(call)
+
+
+def layer_named(name: str) -> Layer | None:
+    if not (match := _MATMUL_NAME.fullmatch(name)):
+        return Attention.named(name)
+    kind, dtype, n, k, suffix = match.groups()
+    sizes = getattr(torch, dtype), int(n), int(k)
+    layer = Linear(*sizes, suffix == "bias") if kind == "linear" else Gated(*sizes, suffix)
+    return layer if layer.name == name else None
+
+
 def _close(a: float, b: float) -> bool:
     return abs(a - b) <= _SCALE_TOLERANCE * b
-
-
-def _tensor_obstacle(*tensors: torch.Tensor) -> str | None:
-    for tensor in tensors:
-        if type(tensor) not in PLAIN or tensor.is_nested or tensor.layout != torch.strided:
-            return "a tensor is nested, sparse or of a subclass"
-    dtype, device = tensors[0].dtype, tensors[0].device
-    for tensor in tensors:
-        if tensor.dtype != dtype or dtype not in DTYPES:
-            return "its tensors are not all bfloat16 or all float16"
-        if tensor.device != device:
-            return "its tensors are on several devices"
-        if tensor.numel() == 0:
-            return "a tensor is empty"
-    if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
-        return "autocast asks for another dtype"
-    return None

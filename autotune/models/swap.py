@@ -3,17 +3,18 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from types import MethodType
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 
-from tilesched.autotune.models.attention_hook import intercepting_forward
-from tilesched.autotune.models.forwards import AttentionDispatcher, gated_forward, linear_forward
-from tilesched.autotune.models.gated_mlp import MARK, gated_layer
-from tilesched.autotune.models.layers import Attention, Gated, Layer, Linear, module_obstacle
-from tilesched.autotune.models.mlp_tracer import trace
+from tilesched.autotune.models import nested
+from tilesched.autotune.models.calls import AttentionCall, Call, GatedCall, weight_obstacle
+from tilesched.autotune.models.capture import MARK, capture, is_plain_linear
+from tilesched.autotune.models.forwards import Route, Routes
+from tilesched.autotune.models.layers import Attention, Layer, Linear, layer_named
 from tilesched.errors import ArgumentError, TileschedWarning
+from tilesched.runtime.autograd import has_tangent, observer
 from tilesched.runtime.kernel import Kernel
 
 
@@ -22,9 +23,9 @@ class Swap:
 
     def __init__(self) -> None:
         self.linear: dict[str, str] = {}
-        """The kernel's name for each swapped module's path."""
+        """The kernel's name for each swapped linear layer's path."""
         self.gated: dict[str, str] = {}
-        """The kernel's name for each swapped gated MLP's path."""
+        """The kernel's name for each gated MLP's path, from its first call outside `torch.compile`."""
         self.attention: list[str] = []
         """The kernels that can serve `scaled_dot_product_attention`."""
         self.left: dict[str, str] = {}
@@ -33,14 +34,10 @@ class Swap:
         """Calls of each kernel, outside `torch.compile`."""
         self.missed: Counter[str] = Counter()
         """Calls that went to PyTorch, by reason, outside `torch.compile`."""
-        self._replaced: list[tuple[torch.nn.Module, Any]] = []
+        self._undo = ExitStack()
 
     def undo(self) -> None:
-        while self._replaced:
-            module, own = self._replaced.pop()
-            del module.forward
-            if own is not None:
-                module.forward = own
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -58,10 +55,53 @@ class Swap:
         lines += [f"{count} calls went to PyTorch, {reason}" for reason, count in self.missed.items()]
         return "\n".join(lines) or "Nothing was swapped."
 
-    def _replace(self, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
-        self._replaced.append((module, vars(module).get("forward")))
-        setattr(forward, MARK, True)
-        module.forward = MethodType(forward, module)  # deepcopy binds a method to the copy
+
+class _Server:
+    """Launches the kernels for a swapped model's calls, and keeps the record."""
+
+    def __init__(self, routes: Routes, done: Swap, paths: dict[int, str]) -> None:
+        self._routes, self._done = routes, done
+        self._paths = paths
+        """By the `id` of its weight, the path of each linear layer that has not yet run as part of a gated MLP."""
+        self._launchers: dict[object, tuple[str, Callable[..., Any] | None]] = {}
+
+    def serve(self, call: Call) -> torch.Tensor | None:
+        tensors = call.tensors
+        # Decoding is host-bound, so a layer skips the checks while only its tensors' addresses change.
+        is_quiet = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
+        key = (id(call[1]), call[3:]) if is_quiet and _is_layer(call) else None
+        name, launcher = self._launchers.get(key, ("", None))
+        if launcher is None or (result := launcher(*tensors)) is None:
+            if (route := self._choose(call)) is None:
+                return None
+            name, result = route.name, route.launch(*tensors)
+            if key:
+                self._launchers[key] = name, route.launcher(*tensors, result=result)
+            if isinstance(call, GatedCall) and id(call.gate) in self._paths:
+                gate, up = (self._paths.pop(id(weight), "") for weight in (call.gate, call.up))
+                self._done.gated[gate.rpartition(".")[0]] = name
+                self._done.left = {what: why for what, why in self._done.left.items() if what not in (gate, up)}
+        self._done.served[name] += 1
+        return result
+
+    def _choose(self, call: Call) -> Route | None:
+        if watching := observer():  # which would not see a launch
+            self.miss(f"it was called under {watching}")
+        elif isinstance(route := self._routes.choose(call), str):
+            self.miss(route)
+        elif route and has_tangent(call.tensors):
+            self.miss(f"{route.name}: a tensor has a tangent")
+        else:
+            return route
+        return None
+
+    def miss(self, reason: str) -> None:
+        self._done.missed[reason] += 1
+
+
+def _is_layer(call: Call) -> bool:
+    """Whether the call is a matmul with a parameter. There are only so many of those, unlike computed weights."""
+    return not isinstance(call, AttentionCall) and type(call[1]) is torch.nn.Parameter
 
 
 def swap(model: torch.nn.Module, kernels: Mapping[str, Kernel]) -> Swap:
@@ -73,45 +113,40 @@ def swap(model: torch.nn.Module, kernels: Mapping[str, Kernel]) -> Swap:
         raise ArgumentError("swap takes a torch.nn.Module, and kernels by name, such as ts.load returns.")
     if any(hasattr(vars(module).get("forward"), MARK) for module in model.modules()):
         raise ArgumentError("The model is swapped already. Call undo() on the result of the earlier swap.")
-    done, forwards, attention, fused = Swap(), [], [], set()
-    has_gated = any(name.startswith(Gated.prefix) for name in kernels)
-    for path, module in model.named_modules() if has_gated else ():
-        if (traced := trace(module)) is None:
-            continue
-        if isinstance(gated := gated_layer(module, traced), str):
-            done.left[path] = gated
-        elif reason := _mismatch(gated, kernels):
-            done.left[path] = reason
-        else:
-            forward = gated_forward(module, traced, gated, kernels[gated.name], done.served, done.missed)
-            forwards.append((module, forward))
-            done.gated[path] = gated.name
-            fused |= {getattr(module, traced.gate), getattr(module, traced.up)}
+    done, paths, fitting = Swap(), {}, {}
     for path, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear):
             continue
-        if reason := module_obstacle(module) or _mismatch(Linear.of(module), kernels):
-            if module not in fused:
-                done.left[path] = reason
-            continue
-        layer = Linear.of(module)
-        forwards.append((module, linear_forward(layer, kernels[layer.name], done.served, done.missed)))
-        done.linear[path] = layer.name
-    for wanted in filter(None, map(Attention.named, kernels)):
-        if reason := _mismatch(wanted, kernels):
-            done.left[wanted.name] = reason
+        paths[id(module.weight)] = path
+        if isinstance(linear := _linear_layer(module, kernels), str):
+            done.left[path] = linear
         else:
-            attention.append((wanted, kernels[wanted.name]))
-            done.attention.append(wanted.name)
-    dispatcher = AttentionDispatcher(attention, done.served, done.missed)
-    for module, forward in forwards:  # only now, so that an error above leaves the model as it was
-        done._replace(module, forward)
-    if attention:
-        done._replace(model, intercepting_forward(model, dispatcher.serve))
-    elif not forwards:
+            done.linear[path] = linear.name
+    for layer in filter(None, map(layer_named, kernels)):
+        if reason := _mismatch(layer, kernels):
+            done.left[layer.name] = reason
+        else:
+            fitting[layer] = kernels[layer.name]
+    done.attention = [layer.name for layer in fitting if isinstance(layer, Attention)]
+    weights = {(x.dtype, *x.shape) for x in model.parameters() if not weight_obstacle(x)}
+    if not done.linear and not any(isinstance(x, Attention) or (x.dtype, x.n, x.k) in weights for x in fitting):
         reason = next(iter(done.left.values()), "it has no linear layer")
         warnings.warn(f"No kernel fits the model: {reason}.", TileschedWarning, stacklevel=2)
+        return done
+    routes = Routes(fitting)
+    nested.CHOOSERS[routes.key] = routes.traceable
+    done._undo = capture(model, _Server(routes, done, paths), routes.key)
     return done
+
+
+def _linear_layer(module: torch.nn.Linear, kernels: Mapping[str, Kernel]) -> Linear | str:
+    """The module's layer, or why `kernels` cannot serve it."""
+    if not is_plain_linear(module):
+        return "it has a forward of its own"
+    if reason := weight_obstacle(weight := module.weight):
+        return reason
+    layer = Linear(weight.dtype, weight.shape[0], weight.shape[1], module.bias is not None)
+    return _mismatch(layer, kernels) or layer
 
 
 def _mismatch(layer: Layer, kernels: Mapping[str, Kernel]) -> str | None:

@@ -51,13 +51,13 @@ def mlp():
     return torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.ReLU(), torch.nn.Linear(24, 16, bias=False)).half()
 
 
-def llama(dtype=HALF, hidden=32, wide=48, vocabulary=40):
+def llama(dtype=HALF, hidden=32, wide=48, vocabulary=40, layers=2):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=hidden,
         intermediate_size=wide,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         initializer_range=hidden**-0.5,

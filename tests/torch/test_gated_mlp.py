@@ -4,27 +4,32 @@ import copy
 
 import pytest
 
-from tests.support.torch_models import BACKENDS, F, Interpreted, close, gated, llama, stand_ins, swiglu, torch
-from tilesched.autotune.models import layers
-from tilesched.schedules import gemm
+from tests.support.torch_models import BACKENDS, F, Interpreted, close, gated, stand_ins, swiglu, torch
+from tilesched.autotune.models import patterns
+from tilesched.schedules import gated_gemm, gemm
 from tilesched.schedules.ops.epilogue import ACTIVATIONS
 from tilesched.torch import find, swap
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
-GATED, SEEN = "gated_float16_n24_k16_silu", []
+GATED = "gated_float16_n24_k16_silu"
 
 
 def gated_kernels():
-    """Kernels for the fused gated matmul, and for each projection alone."""
-    return stand_ins(find(model := gated(), run=lambda: (model(x := torch.ones(16).half()), model.a(x))))
+    """Kernels for the fused gated matmul, for each projection alone, and for the down projection."""
+    return {
+        GATED: Interpreted(gated_gemm("m", 24, 16, dtype="float16", activation="silu")),
+        "linear_float16_n24_k16": Interpreted(gemm("m", 24, 16, "float16")),
+        "linear_float16_n16_k24": Interpreted(gemm("m", 16, 24, "float16")),
+    }
 
 
 def rows():
     return 3 * torch.randn(2, 5, 16).half()
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize(
     ("forward", "act", "activation"),
     [
@@ -35,6 +40,7 @@ def rows():
         (swiglu, lambda x: x * x.sigmoid(), "silu"),
         (lambda self, x: self.a(x) * F.silu(self.b(x)), None, "silu"),
         (lambda self, x: self.c(self.drop(torch.mul(F.gelu(self.a(x)), self.b(x)))), None, "gelu"),
+        (lambda self, x: x + swiglu(self, x.flip(-1)), None, "silu"),
     ],
 )
 @torch.no_grad()
@@ -56,10 +62,11 @@ def test_the_activations_of_transformers_are_told_apart(on_cpu):
     for theirs, ours in (names | dict.fromkeys(["quick_gelu", "gelu_10", "relu6", "relu2", "mish"])).items():
         model, x = gated(act=known[theirs]), rows()
         expected, swapped = model(x), swap(model, stand_ins(find(model, x)))
+        close(model(x), expected)
         close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
         assert swapped.gated == ({"": f"gated_float16_n24_k16_{ours}"} if ours else {})
         torch.compiler.reset()
-    assert layers.ACTIVATIONS.keys() == ACTIVATIONS.keys()
+    assert patterns.ACTIVATIONS.keys() == ACTIVATIONS.keys()
 
 
 def remembering(self, x):
@@ -67,12 +74,9 @@ def remembering(self, x):
     return self.c(self.act(self.last) * self.b(x))
 
 
-def forgiving(self, x):
-    try:
-        x = x.flip(-1)
-    except Exception:
-        return swiglu(self, x)
-    return swiglu(self, x)
+def overwriting(self, x):
+    activated = self.act(self.a(x := x.clone()))
+    return activated * self.b(x.mul_(2))
 
 
 def hooked(part):
@@ -82,23 +86,21 @@ def hooked(part):
 
 LOOK_ALIKES = {
     "sum": lambda: gated(lambda self, x: self.c(self.act(self.a(x)) + self.b(x))),
-    "residual": lambda: gated(lambda self, x: x + swiglu(self, x)),
     "scaled up": lambda: gated(lambda self, x: self.c(self.act(self.a(x)) * (1.001 * self.b(x)))),
     "one projection": lambda: gated(lambda self, x: self.c(self.act(self.a(x)) * self.a(x))),
     "distant clamp": lambda: gated(act=lambda x: F.silu(x) + -1 * F.relu(x + -1000)),
-    "by size": lambda: gated(lambda self, x: swiglu(self, x) if x.shape[0] < 100 else x),
-    "by mode": lambda: gated(lambda self, x: x if torch.is_grad_enabled() else swiglu(self, x)),
     "in place": lambda: gated(lambda self, x: (F.relu(u := self.b(x), inplace=True), self.act(self.a(x)) * u)[1]),
-    "own list": lambda: gated(lambda self, x: self.seen.append(x) or swiglu(self, x)),
-    "global list": lambda: gated(lambda self, x: SEEN.append(x) or swiglu(self, x)),
     "attribute": lambda: gated(remembering),
-    "handler": lambda: gated(forgiving),
+    "changed input": lambda: gated(overwriting),
+    "two inputs": lambda: gated(lambda self, x: (y := -x, self.act(self.a(x)) * self.b(y))[1]),
+    "tensor factor": lambda: gated(lambda self, x: self.act(self.a(x) * self.c.weight[0]) * self.b(x)),
     "activation": lambda: gated(act=torch.nn.Tanh()),
     "bias": lambda: gated(bias=True),
-    **{f"hook on {part or 'itself'}": lambda part=part: hooked(part) for part in ("", "a", "b", "c", "act")},
+    **{f"hook on {part}": lambda part=part: hooked(part) for part in ("a", "b", "act")},
 }
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize("kind", LOOK_ALIKES)
 @torch.no_grad()
 def test_a_look_alike_keeps_separate_kernels(kind, on_cpu):
@@ -108,7 +110,6 @@ def test_a_look_alike_keeps_separate_kernels(kind, on_cpu):
     swapped = swap(model, gated_kernels() | kernels)
     close(model(x), expected)
     assert not swapped.gated and {"a", "b"} <= swapped.linear.keys() and GATED not in swapped.served
-    assert all(type(seen) is torch.Tensor for seen in model.seen + SEEN)
 
 
 CHANGES = {
@@ -123,6 +124,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
@@ -131,6 +133,8 @@ def test_a_gated_mlp_follows_changes_after_the_swap(change, compiled, on_cpu):
     plain, x, kernels = copy.deepcopy(model), rows(), gated_kernels()
     swap(model, kernels)
     twin = copy.deepcopy(model)
+    model(x)
+    kernels[GATED].calls.clear()
     for module in (model, plain):
         CHANGES[change](module)
     close((torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(x), plain(x))
@@ -138,21 +142,27 @@ def test_a_gated_mlp_follows_changes_after_the_swap(change, compiled, on_cpu):
     assert not torch.allclose(twin(x), plain(x), atol=0.1) and len(kernels[GATED].calls) == 1
 
 
-def test_a_gated_mlp_leaves_other_calls_alone_and_refuses_gradients(on_cpu):
-    model, x, kernels = gated(), rows(), gated_kernels()
-    expected = model(x)
-    with swap(model, {GATED: kernels[GATED]}) as swapped:
+def test_a_gated_mlp_refuses_gradients(on_cpu):
+    model, x = gated(), rows()
+    with swap(model, {GATED: gated_kernels()[GATED]}):
         for call in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
             with pytest.raises(Exception, match="has no gradient"):
                 call(x)
-        with torch.no_grad():
-            assert torch.equal(model(x=x), expected) and model(x[:0]).shape == (0, 5, 16)
-            with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
-                assert torch.equal(model(x), expected)
-    assert not swapped.served and swapped.missed.total() == 3
     model(x).sum().backward()
 
 
+@torch.no_grad()
+def test_a_gated_mlp_leaves_empty_tensors_and_global_hooks_to_pytorch(on_cpu):
+    plain, x = copy.deepcopy(model := gated()), rows()
+    swapped = swap(model, {GATED: gated_kernels()[GATED]})
+    close(model(x=x), plain(x))
+    assert swapped.left.keys() == {"c"} and model(x[:0]).shape == (0, 5, 16)
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, args, y: y + 1):
+        assert torch.equal(model(x), plain(x))
+    assert swapped.served == {GATED: 1} and swapped.missed.total() == 2
+
+
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
 def test_one_compiled_gated_mlp_serves_every_size(backend, on_cpu):
@@ -167,10 +177,9 @@ def test_one_compiled_gated_mlp_serves_every_size(backend, on_cpu):
 
 @torch.no_grad()
 def test_kernels_without_a_gated_one_serve_each_projection(on_cpu):
-    model, tokens = llama(), torch.randint(40, (2, 7))
-    expected, kernels = model(tokens).logits, stand_ins(find(model, tokens))
-    del kernels["gated_float16_n48_k32_silu"]
-    swapped = swap(model, kernels | {"linear_float16_n48_k32": Interpreted(gemm("m", 48, 32, "float16"))})
-    close(model(tokens).logits, expected, 2e-2)
-    assert swapped.served.total() == 17 and len(swapped.linear) == 15
+    model, x, kernels = gated(), rows(), gated_kernels()
+    del kernels[GATED]
+    expected, swapped = model(x), swap(model, kernels)
+    close(model(x), expected)
+    assert swapped.served.total() == len(swapped.linear) == 3
     assert not swapped.gated and not swapped.left and not swapped.missed
