@@ -26,6 +26,7 @@ from tilesched.autotune.search.space import Rule
 from tilesched.autotune.validate.inputs import Sizes, size_points
 from tilesched.codegen import nvrtc
 from tilesched.codegen.build import build, completed, make_plan
+from tilesched.codegen.collection import rare_collections
 from tilesched.errors import ArgumentError, LogError, ScheduleError, TileschedWarning
 from tilesched.frontend.operator import Operator
 from tilesched.ir.text import listing
@@ -58,7 +59,8 @@ def compile(
     nvrtc.require(target)
     if strict and log is None:
         raise ArgumentError("strict=True takes only measured schedules, so it needs a log.")
-    return compile_from([] if log is None else scan_log(log), operator, target, sizes, rule, log, strict)
+    with rare_collections():
+        return compile_from([] if log is None else scan_log(log), operator, target, sizes, rule, log, strict)
 
 
 def compile_from(

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 from typing import Any
 
+from tilesched.autotune.measure.warm_up import warm_up
 from tilesched.autotune.measure.worker import Worker, WorkerLost
-from tilesched.codegen import nvrtc
 from tilesched.codegen.build import make_plan
 from tilesched.frontend.operator import Operator
 from tilesched.runtime.plan import Plan
@@ -29,7 +29,7 @@ class Builders:
 
     def _start(self, worker: Worker) -> None:
         try:
-            worker.call(DEADLINE, _warm_up)
+            worker.call(DEADLINE, warm_up)
         finally:
             self._idle.put(worker)
 
@@ -52,12 +52,6 @@ class Builders:
 
     def submit(self, schedule: Schedule) -> Future[Plan]:
         return self.threads.submit(self.build, schedule)
-
-
-def _warm_up() -> None:
-    import tilesched.codegen.tirx  # noqa: F401
-
-    nvrtc.version()
 
 
 def _build(operator: Operator, target: str, steps: list[Any]) -> Plan:
