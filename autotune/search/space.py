@@ -1,7 +1,8 @@
 """A rule's choices as a search space."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tilesched.arch.target import Target
@@ -11,6 +12,7 @@ from tilesched.frontend.operator import Operator
 from tilesched.ir.program import Program
 from tilesched.schedule.handles import Refusal
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedule.trace import Step, Trace
 from tilesched.schedules import default_rule
 
 Rule = Callable[[Schedule], object]
@@ -18,20 +20,46 @@ T = TypeVar("T")
 _FEATURE_COST = 4  # the cost of extracting one stage's features, in primitives
 
 
+@dataclass
+class _Memo:
+    """What a space's candidates share. Each entry holds the objects whose ids are in its key, to keep those valid."""
+
+    primitives: dict[tuple[int, str, str], tuple[Program, Any]] = field(default_factory=dict)
+    parts: dict[tuple[int, ...], tuple[object, Program, tuple[Step, ...], Any]] = field(default_factory=dict)
+    choices: int = 0
+    """The calls of `choose` so far, including those on copies that a rule then dropped."""
+
+
 class _MemoisingSchedule(Schedule):
     """A schedule that memoises primitives, so that candidates with a common prefix of steps share that work."""
 
-    known: dict[tuple[int, str, str], tuple[Program, Any]]
+    memo: _Memo
+
+    def choose(self, name: str, options: Sequence[T]) -> T:
+        self.memo.choices += 1
+        return super().choose(name, options)
+
+    def _run(self, part: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        given, steps, choices = (part, self.program, *arguments), self.trace.steps, self.memo.choices
+        result: T
+        if found := self.memo.parts.get(key := tuple(map(id, given))):
+            _, self.program, added, result = found
+            self.trace = Trace(steps + added)
+            return result
+        result = part(self, *arguments)
+        if self.memo.choices == choices:
+            self.memo.parts[key] = given, self.program, self.trace.steps[len(steps) :], result
+        return result
 
     def _outcome(self, primitive: Callable[..., tuple[Program, T]], arguments: Any, keywords: Any) -> tuple[Program, T]:
         named = [argument for argument in arguments if argument is not self.target]
-        key = (id(self.program), primitive.__name__, repr((named, keywords)))
-        if key not in self.known:
+        known, key = self.memo.primitives, (id(self.program), primitive.__name__, repr((named, keywords)))
+        if key not in known:
             try:
-                self.known[key] = self.program, super()._outcome(primitive, arguments, keywords)
+                known[key] = self.program, super()._outcome(primitive, arguments, keywords)
             except Refusal as refusal:
-                self.known[key] = self.program, str(refusal)
-        if isinstance(outcome := self.known[key][1], str):
+                known[key] = self.program, str(refusal)
+        if isinstance(outcome := known[key][1], str):
             raise Refusal(outcome)
         return outcome  # type: ignore[no-any-return]
 
@@ -45,13 +73,13 @@ class Space:
         self.operator, self.target, self.rule, self.sizes = operator, target, rule or default_rule, sizes
         self.refusal: ScheduleError | None = None
         """The first error that the rule raised, to explain an empty space."""
-        self._known: dict[tuple[int, str, str], tuple[Program, Any]] = {}
+        self._memo = _Memo()
         self._realised = 0
 
     @property
     def effort(self) -> int:
         """The work done so far, in primitives applied. Unlike a clock, it gives the same search every time."""
-        return len(self._known) + self._realised * (_FEATURE_COST * len(self.operator.program.operations))
+        return len(self._memo.primitives) + self._realised * (_FEATURE_COST * len(self.operator.program.operations))
 
     def realise(self, preferred: Mapping[str, Any], rng: random.Random | None = None) -> Candidate | None:
         """Run the rule with the `preferred` choices where offered. Others are random with `rng`, else the first."""
@@ -62,7 +90,7 @@ class Space:
             return rng.choice(options) if rng else options[0]
 
         trial = _MemoisingSchedule(self.operator, self.target, choose)
-        trial.known, self._realised = self._known, self._realised + 1
+        trial.memo, self._realised = self._memo, self._realised + 1
         try:
             self.rule(trial)
         except ScheduleError as refusal:

@@ -10,6 +10,7 @@ from tilesched.errors import ScheduleError
 from tilesched.ir.dataflow import dependents
 from tilesched.ir.program import Operation
 from tilesched.schedule.handles import Loop
+from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.combine import stream_parts
 from tilesched.schedules.planner.crossing import with_atomic_sums
@@ -64,6 +65,7 @@ def on_chip(s: Schedule, kernel: Kernel, names: Iterable[str]) -> Kernel:
     return kernel
 
 
+@memoised
 def with_accumulators(s: Schedule, kernel: Kernel) -> Kernel:
     """Keep the reductions of a matmul kernel apart from its results, and promote the sums that need it."""
     atomic = [x.name for x in kernel.crossed]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations, permutations
 
 import numpy as np
@@ -184,9 +184,15 @@ class Kernel:
         return substitute(e, {x.var: ZERO if self.extents.get(y) is ONE else label_variable(y) for x, y in axes})
 
     def operands(self, mma: Mma) -> tuple[Load, Load]:
-        matmul = scaled_contraction(replace(self.op(mma.name), swapped=mma.swapped))
-        assert matmul
-        return matmul.a, matmul.b
+        if (key := (mma.name, mma.swapped)) not in self._operands:
+            matmul = scaled_contraction(replace(self.op(mma.name), swapped=mma.swapped))
+            assert matmul
+            self._operands[key] = matmul.a, matmul.b
+        return self._operands[key]
+
+    @cached_property
+    def _operands(self) -> dict[tuple[str, bool], tuple[Load, Load]]:
+        return {}
 
     def scales(self, mma: Mma) -> list[str]:
         matmul = scaled_contraction(self.op(mma.name))
@@ -239,6 +245,7 @@ class Kernel:
         return replace(self, program=program, labels=labels)
 
 
+@cache
 def label_variable(label: Label) -> Var:
     return counter(str(label), "label", 2**31)
 

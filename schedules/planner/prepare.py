@@ -11,6 +11,7 @@ from tilesched.ir.indexing import divisors_of
 from tilesched.ir.matmul.contraction import contraction
 from tilesched.ir.program import Operation
 from tilesched.ir.ranges import certain_reads
+from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.canonicalize import inline_elementwise
 from tilesched.schedules.planner.kernel import Kernel, describe
@@ -21,6 +22,7 @@ from tilesched.schedules.planner.packing import pack_rows
 _WORTH_A_COPY = 2**24  # elements of the second operand that packing saves reading again; it costs a launch
 
 
+@memoised
 def prepare(s: Schedule, packed: bool = False) -> Kernel:
     """Raises `Unfusable`. Stages before the matmuls, such as copies of their operands, are not part of the kernel."""
     later = [name for name, op in s.program.operations.items() if is_any_matmul(s.program, op)]

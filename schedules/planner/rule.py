@@ -3,7 +3,8 @@
 from dataclasses import replace
 from itertools import permutations
 
-from tilesched.ir.dataflow import is_any_matmul
+from tilesched.ir.dataflow import is_any_matmul, is_unscheduled
+from tilesched.schedule.memo import memoised
 from tilesched.schedule.plain import tile_remaining
 from tilesched.schedule.reusing import twin_order
 from tilesched.schedule.schedule import Schedule
@@ -32,6 +33,7 @@ def default_rule(s: Schedule) -> None:
     tile_remaining(s)
 
 
+@memoised
 def cut(s: Schedule) -> list[tuple[list[str], list[str]]]:
     """Canonicalize a graph and cut it, which takes no choices. Returns the arguments of each `begin_kernel`."""
     chunk_scans(s)
@@ -72,6 +74,8 @@ def _share_scores(s: Schedule) -> None:
 
 
 def _schedule_remaining(s: Schedule) -> None:
+    if not any(is_unscheduled(s.program, op) for op in s.program.operations.values()):
+        return
     for group in partition(s.program, s.target).groups:
         if len(group.stages) == len(s.program.operations):
             _schedule_group(s, group)

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilesched.arch.feeding import ends_within_rows
 from tilesched.errors import ScheduleError
@@ -158,14 +159,14 @@ class Footprint:
         multiple = _PANEL if blocks > 1 else multiple
         return cls(kernel, -(-n // (blocks * multiple)) * multiple)
 
-    @property
+    @cached_property
     def extents(self) -> tuple[int, int, int, int]:
         """The result's rows and columns, the stream's length, and the longest K of the scores."""
         kernel = self.kernel
         length = kernel.op(kernel.chained[0].name).reduced[-1].size.high
         return kernel.size(kernel.rows), kernel.size(kernel.columns), length, max(kernel.size(x.k) for x in kernel.mmas)
 
-    @property
+    @cached_property
     def shared(self) -> list[Mma]:
         """The chained matmuls that read the scores' streamed tile, which then stays longer than either of two would.
 
@@ -198,7 +199,7 @@ class Footprint:
             total += self._bytes(self.columns) * math.prod(axis.size.high for axis in terms)
         return total
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         """The same for vectors, with room to align them."""
         return _VECTOR_BYTES * sum(self.kernel.stream in labels for labels in chain_vectors(self.kernel).values())

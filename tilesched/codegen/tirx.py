@@ -2,7 +2,7 @@
 
 import re
 from contextlib import ExitStack
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import tvm
@@ -187,6 +187,7 @@ class Builder:
             T.evaluate(constant(0, "int32"))
 
 
+@cache
 def _instruction(opcode: str) -> Any:
     """The table's entry. One modifier of `fabric` has a dot in it."""
     family, *modifiers = re.split(r"\.(?!mbarrier::report)", opcode)

@@ -9,6 +9,7 @@ origin, is likewise written once.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from tilesched.ir.dtypes import INDEX, is_integer
 from tilesched.ir.expr import Call, Expr, Load, Sum, Var
@@ -56,17 +57,24 @@ class _Splitter:
         """The expressions that must be evaluated where they stand."""
         self._defined: set[Var] = set()
         self._uses: Counter[Expr] = Counter()
-        """How many statements of the current block use each expression."""
+        """How many statements of the current block use each index expression."""
+        self._indices: dict[tuple[Expr, ...], list[Expr]] = {}
         self._count = 0
 
     def body(self, body: Body) -> Body:
         result: list[Statement] = []
         outer_uses, outer_held = self._uses, set(self._held.values())
-        self._uses = Counter(e for roots in _expressions(body) for e in walk(*roots))
+        self._uses = Counter(chain.from_iterable(map(self._indices_in, _expressions(body))))
         for node in body:
             result.append(self._statement(node, result))
         self._uses, self._held = outer_uses, {e: var for e, var in self._held.items() if var in outer_held}
         return tuple(result)
+
+    def _indices_in(self, roots: tuple[Expr, ...]) -> list[Expr]:
+        """The index expressions of a statement. Each block around a statement counts them again."""
+        if roots not in self._indices:
+            self._indices[roots] = [e for e in walk(*roots) if e.dtype == INDEX]
+        return self._indices[roots]
 
     def _define(self, var: Var) -> None:
         if var in self._defined:  # as in each role, and each copy of an unrolled loop

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from tilesched.ir.expr import (
     ONE,
@@ -137,13 +138,25 @@ def read_window(axes: Sequence[Axis], buffer: Buffer, readers: Iterable[tuple[Op
 
 def written_window(op: Operation, buffer: Buffer, loops: Path) -> tuple[Axis, ...]:
     """The spatial axes of `op`, widened to hold what it writes over all iterations of `loops`."""
-    spans = spans_of(op, loops)
-    if op.store:
-        covers = (None if loads(index) else cover(index, spans) for index in op.store.indices)
-        hulls = (_hull([span], n) for span, n in zip(covers, buffer.shape, strict=True))
+    ranges = tuple((loop.var, loop.start, loop.stop) for loop in loops)
+    return _written_window(op.axes, op.store.indices if op.store else None, buffer.shape, ranges)
+
+
+@lru_cache(1 << 12)  # a rule sizes the same tiles many times for each candidate
+def _written_window(
+    axes: tuple[Axis, ...],
+    stored_at: tuple[Expr, ...] | None,
+    shape: tuple[Expr, ...],
+    ranges: tuple[tuple[Var, Expr, Expr], ...],
+) -> tuple[Axis, ...]:
+    op = Operation("", axes, ZERO)
+    spans = spans_of(op, tuple(For((), var, stop, start) for var, start, stop in ranges))
+    if stored_at is not None:
+        covers = (None if loads(index) else cover(index, spans) for index in stored_at)
+        hulls = (_hull([span], n) for span, n in zip(covers, shape, strict=True))
         return tuple(Axis(counter(f"i{d}", "axis", 1), x.start, x.size, ()) for d, x in enumerate(hulls))
     widened = []
-    for axis, extent in zip(op.spatial, buffer.shape, strict=True):
+    for axis, extent in zip(op.spatial, shape, strict=True):
         span = _hull([cover(axis.var, spans)], extent)
         widened.append(replace(axis, start=span.start, size=span.size, limits=tuple(_limits(axis.var, op, spans))))
     return tuple(widened)

@@ -543,6 +543,10 @@ class Schedule:
     def _stages(self, primitive: str, stages: StageLike) -> list[Stage]:
         return [self._stage(primitive, stage) for stage in (stages if isinstance(stages, list | tuple) else [stages])]
 
+    def _run(self, part: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """Run a part of a rule that `memo.memoised` marks. A search's schedules override this."""
+        return part(self, *arguments)
+
     def _apply(self, primitive: Callable[..., tuple[Program, T]], *arguments: Any, **keywords: Any) -> T:
         program, result = _named(primitive.__name__, lambda: self._outcome(primitive, arguments, keywords))
         recorded = tuple(argument for argument in arguments if argument is not self.target)

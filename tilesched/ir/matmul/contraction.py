@@ -56,9 +56,17 @@ def contraction(op: Operation) -> Contraction | None:
 
 def scaled_contraction(op: Operation) -> Contraction | None:
     """`op` as a matmul, which may be block-scaled, 2:4 sparse or encoded, or None."""
-    value = op.value
     if op.combiner != "add":
         return None
+    # Cached on the operation, and not by value, since callers compare the result's axes with its own by identity.
+    cached: dict[str, Contraction | None] = vars(op)
+    if "_contraction" not in cached:
+        cached["_contraction"] = _recognised(op)
+    return cached["_contraction"]
+
+
+def _recognised(op: Operation) -> Contraction | None:
+    value = op.value
     if isinstance(value, Call) and value.op == "cast" and is_integer(value.dtype) and is_integer(value.args[0].dtype):
         value = value.args[0]  # sums of integers wrap, so their terms need not
     parts = [unwidened(factor) for factor in factors(value)]
