@@ -17,6 +17,7 @@ from typing import Any
 from tilesched.arch.target import Target, find_target
 from tilesched.autotune.backend.options import Options
 from tilesched.autotune.backend.program import Launch
+from tilesched.autotune.measure.warm_up import warm_up
 from tilesched.autotune.measure.worker import Worker
 from tilesched.codegen import cache as compile_cache
 from tilesched.codegen import nvrtc
@@ -121,6 +122,8 @@ class _Pool:
     def _in_worker(self, request: Sequence[Any]) -> Plan | str:
         worker = self.idle.get()
         try:
+            if not worker.is_running:
+                worker.call(_DEADLINE, warm_up, request[2])
             return worker.call(_DEADLINE, _build, *request)
         finally:
             self.idle.put(worker)

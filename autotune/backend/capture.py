@@ -9,6 +9,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilesched.autotune.backend.aten import TABLE
 from tilesched.autotune.backend.attention_op import keeping_attention_whole
@@ -43,7 +44,10 @@ def capture(module: GraphModule, inputs: Sequence[Any], compiler: Callable[[Grap
         compiled = compiler(graph) or make_boxed_func(graph.forward)
 
         def run(arguments: list[Any]) -> Any:
-            return compiled(arguments)
+            if not torch._C._len_torch_dispatch_stack():
+                return compiled(arguments)
+            with _disable_current_modes():  # AOTAutograd watches the first call through one, which no launch can enter
+                return compiled(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
