@@ -1,0 +1,29 @@
+"""The backends that OpInfo samples run through, from the quickest to the most real."""
+
+from tests.backend.support import Declared
+from tilesched.autotune.backend.executor import Executor
+from tilesched.autotune.backend.options import Options
+from tilesched.autotune.backend.running import interpreting, launching
+
+
+class Scheduled(Declared):
+    """Plans and lowers each operator for sm_90a, and interprets the schedule."""
+
+    def function(self, operator):
+        from tests.emulator.launch import lower_once
+        from tests.support import by_rule
+
+        lower_once(schedule := by_rule(operator, target="sm_90a"))
+        return interpreting(schedule)
+
+
+class Built(Declared):
+    """Builds and launches kernels. An operator that does not compile is a failure here, and no fallback."""
+
+    def executor(self, graph, switches):
+        from tilesched.autotune.backend.entry import compiled
+
+        program, kernels = compiled(graph, switches, Options())
+        self.programs.append(program)
+        assert not (failed := [x for x in program.fallbacks if "does not compile" in x.reason]), failed[0]
+        return Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})

@@ -1,0 +1,121 @@
+"""Run one OpInfo sample through a backend and in eager PyTorch, and compare the two."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tests.backend.support import TOLERANCES, assert_same_layout, is_close, sharing, tensors_in
+
+
+class Call(torch.nn.Module):
+    """`function` on a sample, as a module whose arguments are the sample's tensors and whose result is flat."""
+
+    def __init__(self, function, sample):
+        super().__init__()
+        leaves, spec = tree_flatten(([sample.input, *sample.args], sample.kwargs))
+
+        def call(*given):
+            given = iter(given)
+            arguments, keywords = tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], spec)
+            return tree_leaves(function(*arguments, **keywords))
+
+        self.call, self.tensors = call, tensors_in(leaves)
+
+    def forward(self, *given):
+        return self.call(*given)
+
+
+@dataclass
+class Outcome:
+    inputs: list[Any]
+    results: list[Any]
+    gradients: list[Any]
+
+
+def _copied(x, is_wide):
+    """With the same strides and offset, and the same elements between its own."""
+    if x.layout != torch.strided:
+        return x.detach().clone()
+    flat = x.detach().as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+    flat = flat.double() if is_wide and x.is_floating_point() else flat.clone()
+    return flat.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
+
+
+def _seed(result):
+    """Multiples of 1/8, which every dtype holds."""
+    eighths = torch.randint(-16, 17, result.shape, generator=torch.Generator().manual_seed(0))
+    return (eighths / 8).to(result.device, result.dtype)
+
+
+def run(function, tensors, is_wide=False):
+    """Both passes, on copies of `tensors`. With `is_wide`, floats are float64."""
+    inputs = [_copied(x, is_wide) for x in tensors]
+    torch.manual_seed(0)
+    results = list(function(*inputs))
+    trained = [x for x in inputs if x.requires_grad]
+    roots = [x for x in tensors_in(results) if x.requires_grad]
+    gradients = torch.autograd.grad(roots, trained, [*map(_seed, roots)], allow_unused=True) if roots and trained else ()
+    return Outcome(inputs, results, list(gradients))
+
+
+def compiled(call, backend, is_dynamic):
+    """`call` through AOTAutograd. Like Dynamo, this passes each symbol of a size or a stride as an argument."""
+    examples = [_copied(x, False) for x in call.tensors]
+    if not is_dynamic:
+        return backend(call, examples)
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(x, static_shapes=False) for x in examples]
+    numbers = [n for x in fakes for n in (*x.shape, *x.stride(), x.storage_offset()) if isinstance(n, torch.SymInt)]
+    symbols = list({n.node.expr: n for n in numbers if n.node.expr.is_Symbol}.values())
+    module = torch.nn.Module()
+    module.forward = lambda *given: call(*given[len(symbols) :])
+    function = backend(module, [*symbols, *fakes])
+    return lambda *given: function(*(n.node.hint for n in symbols), *given)
+
+
+def _assert_values(found, expected, wide, tolerance):
+    """A float may be near eager's result or near that in float64, or no further from the latter than eager's is."""
+    if expected.layout != torch.strided:
+        found, expected, wide = found.to_dense(), expected.to_dense(), None
+    if expected.is_complex():
+        found, expected, wide = *(torch.view_as_real(x.resolve_conj()) for x in (found, expected)), None
+    found, expected = found.detach().cpu(), expected.detach().cpu()
+    if expected.dtype not in TOLERANCES:
+        good = found == expected
+    elif not (good := is_close(found, expected, tolerance := max(tolerance, TOLERANCES[expected.dtype]))).all():
+        if wide is not None and wide.shape == expected.shape:
+            wide = wide.detach().cpu()
+            errors = (expected - wide).abs().nan_to_num(0, 0)
+            good |= is_close(found, wide, tolerance) | ((found - wide).abs() <= errors.max())
+    assert good.all(), (
+        f"values: {(~good).sum()} of {good.numel()} differ, such as {found[~good][0].item()} "
+        f"for {expected[~good][0].item()}"
+    )
+
+
+def assert_same(found, expected, wide, compares_values=True):
+    """Values, dtypes, shapes, strides and aliasing, of results, inputs and gradients. `wide` may be None."""
+    tolerance = max((TOLERANCES.get(x.dtype, 0) for x in expected.inputs), default=0)
+    for kind in ("results", "inputs", "gradients"):
+        own, wanted = getattr(found, kind), getattr(expected, kind)
+        assert len(own) == len(wanted), f"{len(own)} {kind}, not {len(wanted)}"
+        for n, (a, b) in enumerate(zip(own, wanted, strict=True)):
+            try:
+                if kind == "gradients" and (a is None or b is None):
+                    assert not any(x.any() for x in (a, b) if x is not None), "only one is None"
+                elif not torch.is_tensor(b):
+                    assert a == b, f"{a}, not {b}"
+                else:
+                    is_laid_out = kind != "gradients" or b.layout != torch.strided  # autograd promises no strides
+                    assert_same_layout(*(x if is_laid_out else x.contiguous() for x in (a, b)))
+                    assert a.requires_grad == b.requires_grad, f"requires_grad is {a.requires_grad}"
+                    if compares_values:
+                        _assert_values(a, b, wide and getattr(wide, kind)[n], tolerance)
+            except AssertionError as error:
+                raise AssertionError(f"{kind}[{n}]: {error}") from None
+    own, wanted = (sharing(tensors_in([x.inputs, x.results])) for x in (found, expected))
+    assert own == wanted, f"aliasing {own}, not {wanted}"
