@@ -10,7 +10,8 @@ from torch.fx.node import map_arg
 
 from tilesched.autotune.backend.graph.views import View
 from tilesched.autotune.backend.program import CopyBack, Eager, Expose, Launch, Program, Size, Step
-from tilesched.ir.expr import Expr
+from tilesched.ir.dtypes import is_float
+from tilesched.ir.expr import Expr, Var
 from tilesched.ir.signature import Values
 from tilesched.runtime.formulas import formulas
 from tilesched.torch.shapes import named_variables
@@ -27,11 +28,9 @@ class Executor:
     def __init__(self, program: Program, functions: Mapping[str, Function]) -> None:
         self.program = program
         kept = {x.name for x in program.outputs if isinstance(x, Node)}
-        last = {
-            name: step for step in program.steps for name in (step.name, *getattr(step, "outputs", ()), *step.reads)
-        }
+        last = {name: step for step in program.steps for name in (*_given_by(step), *step.reads)}
         dead: dict[Step, list[str]] = {step: [] for step in program.steps}
-        for name in last.keys() - kept - {""}:
+        for name in last.keys() - kept:
             dead[last[name]].append(name)
         self._actions = [(_action(program, step, functions), dead[step]) for step in program.steps]
 
@@ -43,6 +42,10 @@ class Executor:
             for name in dead:
                 del buffers[name]
         return [buffers[x.name] if isinstance(x, Node) else x for x in self.program.outputs]
+
+
+def _given_by(step: Step) -> Sequence[str]:
+    return step.outputs if isinstance(step, Launch) else [step.name]
 
 
 def _numbers(expressions: Sequence[Expr]) -> Callable[[Values], list[Any]]:
@@ -82,39 +85,52 @@ def _action(program: Program, step: Step, functions: Mapping[str, Function]) -> 
 
 
 def _eager(step: Eager, module: torch.fx.GraphModule) -> Action:
-    node, name, strides = step.node, step.name, step.strides and _numbers(step.strides)
-    is_call, attribute = node.op == "call_function", node.op == "get_attr" and operator.attrgetter(node.target)
+    node, name = step.node, step.name
+    strides = _numbers(step.strides) if step.strides else None
 
     def run(buffers: Buffers, values: Values) -> None:
-        if is_call:
+        if node.op == "call_function":
             arguments, keywords = map_arg((node.args, node.kwargs), lambda x: buffers[x.name])
             buffers[name] = node.target(*arguments, **keywords)
-        elif attribute:
-            buffers[name] = attribute(module)
+        elif node.op == "get_attr":
+            buffers[name] = operator.attrgetter(node.target)(module)
         for var, dimension in step.binds:
             value = buffers[name] if dimension is None else buffers[name].shape[dimension]
-            values[var] = value.item() if isinstance(value, torch.Tensor) else value
-        if strides and is_call:
+            value = value.item() if isinstance(value, torch.Tensor) else value
+            values[var] = value if is_float(var.dtype) else int(value)
+        if strides:
             buffers[name] = _with_strides(buffers[name], strides(values))
 
     return run
 
 
 def _with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A few of PyTorch's kernels lay their result out otherwise than they promise while a graph is traced."""
-    if all(own == wanted or n <= 1 for own, wanted, n in zip(x.stride(), strides, x.shape, strict=True)):
+    """A few of PyTorch's kernels lay their result out otherwise than they promise while a graph is traced.
+
+    A backward pass may get such a result as an input.
+    """
+    if x.stride() == tuple(strides) or not x.numel():
         return x
-    return x.new_empty_strided(x.shape, strides).copy_(x)
+    if all(own == wanted or n == 1 for own, wanted, n in zip(x.stride(), strides, x.shape, strict=True)):
+        return x
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    result = x.new_empty_strided(x.shape, strides)
+    result[distinct] = x[distinct]
+    return result
 
 
 def _launch(step: Launch, function: Function, device: torch.device) -> Action:
     signature, viewers, outputs = step.operator.signature, list(map(_viewer, step.inputs)), step.outputs
     names = [variable.name for variable in named_variables(signature)]
-    scalars = _numbers([step.variables[name] for name in names])
+    floats = {name: var for name in names if isinstance(var := step.variables[name], Var) and is_float(var.dtype)}
+    names = [name for name in names if name not in floats]
+    integers = _numbers([step.variables[name] for name in names])
 
     def run(buffers: Buffers, values: Values) -> None:
         inputs = [viewer(buffers, values) for viewer in viewers]
-        results = function(device, inputs, dict(zip(names, scalars(values), strict=True)) if names else {})
+        scalars = {name: values[var] for name, var in floats.items()}
+        scalars.update(zip(names, integers(values), strict=True))
+        results = function(device, inputs, scalars)
         buffers.update(zip(outputs, results if isinstance(results, tuple) else (results,), strict=True))
 
     return run

@@ -1,7 +1,8 @@
 """Take each node of an ATen graph through the table, or leave it to PyTorch."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,78 +11,102 @@ from torch.fx.node import map_arg
 
 from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.aten import TABLE
-from tilesched.autotune.backend.aten.table import COMPUTED, READ, Context, Switches, memory_order
-from tilesched.autotune.backend.graph.builder import Builder, only_load, widened
-from tilesched.autotune.backend.graph.indices import dense_strides, ravel, volume
-from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, indices_of
+from tilesched.autotune.backend.aten.table import Context, Switches
+from tilesched.autotune.backend.boundary import COMPUTED, READ, Boundary
+from tilesched.autotune.backend.graph.builder import Builder
+from tilesched.autotune.backend.graph.values import Unsupported, Value
 from tilesched.autotune.backend.graph.views import View
-from tilesched.autotune.backend.program import Eager, Expose, Fallback, Size, Step
-from tilesched.ir.dtypes import INDEX, arithmetic_type, integer_range, is_float
-from tilesched.ir.expr import ONE, ZERO, Expr, Var, call, cast, const
+from tilesched.autotune.backend.program import Fallback
+from tilesched.errors import TileschedWarning
 from tilesched.ir.rewrite import depth, walk
 from tilesched.torch.shapes import dtype_name
 
-_COPY_BACK = torch.ops.aten.copy_.default
 _DEEPEST, _LARGEST, _LARGEST_SHARED = 40, 256, 64  # in nodes of an expression
+_GIVE_FLOAT8 = ("to_copy", "convert_element_type", "clone")
+
+
+def reported(what: str, error: Exception) -> str:
+    """Warn of a fault in the backend, which must not cost the user the whole model. Returns it as a reason."""
+    reason = f"the backend failed with {type(error).__name__}: {error}"
+    warnings.warn(f"PyTorch runs {what}, since {reason}", TileschedWarning, stacklevel=2)
+    return reason
 
 
 class Lowering:
     """`refused` has the reasons for which nodes, by position, must stay with PyTorch."""
 
     def __init__(self, module: GraphModule, switches: Switches, refused: Mapping[int, str]) -> None:
-        self.module, self.switches, self.builder = module, switches, Builder()
-        self.device = nodes.main_device(module.graph)
-        self.positions = {node: n for n, node in enumerate(module.graph.nodes)}
-        self.steps: dict[str, Step] = {}
-        """By the name of their node."""
-        self.levels = self.builder.levels
-        self.ordered: list[Eager] = []
-        """The steps that keep their order, since they have effects."""
+        self.switches, self.builder = switches, Builder()
+        self.boundary = Boundary(module, self.builder)
         self.updates: dict[Node, str] = {}
         """For each copy into an input of the graph, the stage that could overwrite it."""
         self.fallbacks: list[Fallback] = []
-        self._values: dict[Node, Any] = {}
-        self._scalars: dict[Node, Expr] = {}
-        self._exposed: set[str] = set()
-        for node, position in self.positions.items():
-            self.builder.title, self.builder.position = nodes.title(self._origin(node)), position
-            self._visit(node, refused.get(position))
+        self._values, self._refused = self.boundary.values, refused
+        self._addresses_storage = any(nodes.title(node).startswith("as_strided") for node in module.graph.nodes)
+        for node in module.graph.nodes:
+            self.boundary.turn_to(node)
+            self._visit(node)
 
-    @staticmethod
-    def _origin(node: Node) -> Node:
-        return Lowering._origin(node.args[0]) if node.target is operator.getitem else node
-
-    def _visit(self, node: Node, refusal: str | None) -> None:
+    def _visit(self, node: Node) -> None:
         if node.op == "output":
-            map_arg(node.args, self.need)
+            map_arg(node.args, lambda x: x in self.updates or self.boundary.need(x))
         elif node.op != "call_function" or (node.target is operator.getitem and node.args[0] not in self._values):
-            self.need(node)
-        elif nodes.is_query(node) or (node.target is _COPY_BACK and not refusal and self._update(node)):
-            pass
-        elif isinstance(nodes.example(node), nodes.SYMBOLIC) and not any(map(nodes.tensors_of, node.all_input_nodes)):
-            pass  # arithmetic on sizes is done where it is needed
+            self.boundary.need(node)
+        elif nodes.is_query(node) or nodes.is_arithmetic(node):
+            pass  # done where it is needed
+        elif node.target is nodes.COPY_BACK:
+            if node not in self.updates and not self._over_input(node, self._values.get(node.args[1])):
+                self.boundary.run_eagerly(node)
         else:
             try:
-                if refusal and not nodes.is_view(node):
-                    raise Unsupported(refusal)
                 self._values[node] = self._settled(node, self._lowered(node))
             except Unsupported as reason:
-                origin, is_copy = self._origin(node), node.target is _COPY_BACK
-                if not (nodes.is_view(node) or is_copy) and any(map(nodes.tensors_of, (node, *node.all_input_nodes))):
-                    self.fallbacks.append(Fallback(str(origin.target), str(reason)))
-                self._run_eagerly(node)
+                self._fall_back(node, str(reason))
+            except Exception as error:
+                self._fall_back(node, reported(str(node.target), error))
+
+    def _fall_back(self, node: Node, reason: str) -> None:
+        if not nodes.is_view(node) and any(map(nodes.tensors_of, (node, *node.all_input_nodes))):
+            self.fallbacks.append(Fallback(str(node.target), reason))
+        self.boundary.run_eagerly(node)
+
+    def _refusal(self, node: Node) -> str | None:
+        """Why it, or the storing of one of its results, failed before."""
+        own = [node, *(x for x in node.users if x.target is operator.getitem)]
+        return next(filter(None, (self._refused.get(self.boundary.positions[x]) for x in own)), None)
 
     def _lowered(self, node: Node) -> Any:
+        if nodes.is_view(node) and isinstance(nodes.example(node), torch.Tensor):
+            self.boundary.check(nodes.example(node), READ)
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
         if node.target not in TABLE:
             raise Unsupported("it draws random numbers" if nodes.is_random(node) else "the table has no entry for it")
+        if nodes.is_view(node):
+            return self._entry(node, self.boundary.argument)
+        if refusal := self._refusal(node):
+            raise Unsupported(refusal)
         for n, result in enumerate(nodes.tensors_of(node)):
-            if not n or result.numel() != 0:
-                self._check(result, READ if nodes.is_view(node) else COMPUTED)
-        return self._entry(node, self._value)
+            if not n or nodes.is_used(node, n):
+                self._check_result(node, result)
+        return self._entry(node, self._part if nodes.title(node) == "cat" else self.boundary.argument)
 
-    def _entry(self, node: Node, value_of: Any) -> Any:
+    def _check_result(self, node: Node, result: Any) -> None:
+        """A scatter into a slice, say, is promised to lie in its storage as the slice does. A kernel's is dense."""
+        self.boundary.check(result, READ if nodes.title(node) in _GIVE_FLOAT8 else COMPUTED)
+        is_dense = nodes.is_dense(result)
+        if self._addresses_storage and (not is_dense or nodes.has_offset(result)):
+            raise Unsupported("its result has gaps or an offset, on which as_strided may rely")
+        if not is_dense and any(x.op == "output" for x in nodes.viewers(node)):
+            raise Unsupported("its result has gaps or overlaps")
+
+    def _part(self, node: Node) -> Any:
+        """An argument of a concatenation, or None if it is empty."""
+        example = nodes.example(node)
+        is_empty = isinstance(example, torch.Tensor) and self.boundary.is_empty(example)
+        return None if is_empty else self.boundary.argument(node)
+
+    def _entry(self, node: Node, value_of: Callable[[Node], Any]) -> Any:
         is_exposed = any(x.target not in TABLE for x in nodes.viewers(node))
         context = Context(self.builder, node, self.switches, is_exposed, self._inline)
         return TABLE[node.target](context, *map_arg(nodes.arguments_of(node), value_of))
@@ -102,169 +127,36 @@ class Lowering:
                 raise Unsupported(f"its score or mask function uses {node.target}, for which the table has no entry")
         return result[0] if isinstance(result, list | tuple) else result
 
-    def _check(self, tensor: Any, dtypes: Sequence[str]) -> None:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-            raise Unsupported("a tensor is sparse, nested or lazily negated")
-        if dtype_name(tensor.dtype) not in dtypes:
-            raise Unsupported(f"a tensor is {dtype_name(tensor.dtype)}")
-        if tensor.device != self.device:
-            raise Unsupported(f"a tensor is on {tensor.device}")
-        if ZERO in self.builder.sizes.shape(tensor.shape):
-            raise Unsupported("a tensor is empty")
-
-    def _value(self, node: Node) -> Any:
-        """A node as the argument of a table entry."""
-        example, sizes = nodes.example(node), self.builder.sizes
-        if node in self._values:
-            return self._values[node]
-        if node.op == "get_attr" and isinstance(module := operator.attrgetter(node.target)(self.module), GraphModule):
-            return module
-        if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
-            try:
-                return sizes.integer(example)
-            except Unsupported:
-                return self._scalar(node, "int64")
-        if isinstance(example, torch.SymFloat | float | torch.SymBool | bool):
-            return self._scalar(node, "float64" if isinstance(example, torch.SymFloat | float) else "bool")
-        if not isinstance(example, torch.Tensor):
-            raise Unsupported(f"an argument is a {type(example).__name__}")
-        dtype = dtype_name(example.dtype)
-        if example.device.type == "cpu" != self.device.type and not example.dim() and dtype in COMPUTED:
-            return Value((), cast(arithmetic_type(dtype), self._scalar(node, dtype)), dtype)
-        if self.builder.title == "cat" and ZERO in sizes.shape(example.shape):
-            return None
-        self._check(example, READ)
-        shape, strides = sizes.shape(example.shape), sizes.shape(example.stride())
-        order = [d for d in memory_order(example) if shape[d] is not ONE and strides[d] is not ZERO]
-        step = self.steps[node.name]
-        assert isinstance(step, Eager)
-        step.strides = strides
-        load = self.builder.views.load
-        return compute(
-            shape, dtype, lambda i: widened(load(node.name, [(i[d], shape[d], strides[d]) for d in order], dtype))
-        )
-
-    def _scalar(self, node: Node, dtype: str) -> Expr:
-        """A number on the host, which kernels get at each call."""
-        if node not in self._scalars:
-            if is_float(dtype):
-                var = Var(node.name, "scalar", "float64" if dtype == "float64" else "float32", 0, 0)
-            else:
-                var = Var(node.name, "scalar", INDEX, *integer_range(dtype))
-            self._scalars[node] = call("ne", var, const(0)) if dtype == "bool" else var
-            step = self.steps.get(node.name) or self._run_eagerly(node)
-            if not isinstance(step, Eager):
-                raise Unsupported("a number comes from a formula")
-            self._bind(step, var, None)
-        return self._scalars[node]
-
-    def _bind(self, step: Eager, var: Var, dimension: int | None) -> None:
-        step.binds.append((var, dimension))
-        self.builder.lowest_level = max(self.builder.lowest_level, self.levels[step.name])
-
     def _settled(self, node: Node, value: Any) -> Any:
         """Store a value that PyTorch will see, that several nodes read, or that has grown large."""
         if not isinstance(value, Value) or nodes.is_view(node):
             return value
-        for user in (x for x in node.users if x.target is _COPY_BACK and x.args[1] is node):
-            if stored := self._over_input(user, value):
+        for user in node.users:
+            if user.target is nodes.COPY_BACK and user.args[1] is node and (stored := self._over_input(user, value)):
                 return stored
-        if any(x.target not in TABLE and x.target is not _COPY_BACK for x in nodes.viewers(node)):
-            return self._laid_out(value, nodes.example(node), claims=False)
+        if any(x.target not in TABLE and x.target is not nodes.COPY_BACK for x in nodes.viewers(node)):
+            return self.boundary.laid_out(value, nodes.example(node))
         size = sum(1 for _ in walk(value.expr))
         is_shared = nodes.is_shared(node) and not (self.builder.is_free(value) and size <= _LARGEST_SHARED)
         return self.builder.store(value) if is_shared or size > _LARGEST or depth(value.expr) > _DEEPEST else value
 
-    def _over_input(self, copy: Node, value: Value) -> Value | None:
-        target = nodes.example(copy.args[0])
-        sizes, order = self.builder.sizes, memory_order(target)
+    def _over_input(self, copy: Node, value: Value | None) -> Value | None:
+        """Store what `copy` writes into a dense input of the graph, in that input's layout."""
+        target, sizes = copy.args[0], self.builder.sizes
+        is_read_later = any(x.op != "output" for x in copy.users)
+        if value is None or target.op != "placeholder" or is_read_later or self._refusal(copy):
+            return None
+        example = nodes.example(target)
         try:
-            self._check(target, COMPUTED)
-            shape, strides = sizes.shape(target.shape), sizes.shape(target.stride())
+            self.boundary.check(example, COMPUTED)
+            old, strides = self.boundary.argument(target), sizes.shape(example.stride())
         except Unsupported:
             return None
-        view = View("", tuple(shape[d] for d in order), tuple(strides[d] for d in order))
-        if (
-            copy.args[0].op != "placeholder"
-            or not view.is_dense
-            or (value.shape, value.dtype) != (shape, dtype_name(target.dtype))
-        ):
+        order = nodes.memory_order(example)
+        view = View(target.name, old.permuted(order).shape, tuple(strides[d] for d in order))
+        if not view.is_dense or (value.shape, value.dtype) != (old.shape, dtype_name(example.dtype)):
             return None
-        self._value(copy.args[0])
         stored = self.builder.store(value, order, shared=False)
-        self.updates[copy] = self.builder.sources(stored.expr)[0]
-        self._exposed.add(self.updates[copy])
+        (self.updates[copy],) = self.builder.sources(stored.expr)
+        self.boundary.claimed.add(self.updates[copy])
         return stored
-
-    def _update(self, copy: Node) -> bool:
-        value = self._values.get(copy.args[1])
-        return copy in self.updates or (isinstance(value, Value) and self._over_input(copy, value) is not None)
-
-    def _laid_out(self, value: Value, example: Any, claims: bool) -> Value:
-        """`value` as all of a stage, in the order of `example`. Two tensors never share one."""
-        builder, order = self.builder, memory_order(example)
-        load, laid = only_load(value.expr), value.permuted(order)
-        if load and load.dtype == value.dtype:
-            view = builder.views[load]
-            stage, flat = builder.stages.get(view.buffer), ravel(indices_of(laid.axes), laid.shape)
-            address = builder.views.address(load, value.axes)
-            is_whole = stage and volume(stage.shape) is volume(laid.shape)
-            if is_whole and address is flat and view.buffer not in self._exposed:
-                self._exposed.update([view.buffer] if claims else ())
-                return value
-        stored = builder.store(value, order, shared=False)
-        self._exposed.update(builder.sources(stored.expr) if claims else ())
-        return stored
-
-    def need(self, node: Node) -> None:
-        """Have a step give the value of `node`, as PyTorch would."""
-        if node.name in self.steps or node in self.updates:
-            return
-        example, sizes = nodes.example(node), self.builder.sizes
-        if node in self._values and not nodes.is_view(node):
-            self.builder.title, self.builder.position = nodes.title(self._origin(node)), self.positions[node]
-            if self._values[node] is None:  # a result that its call was told not to compute
-                self.steps[node.name], self.levels[node.name] = Size(node.name, [], ZERO), 0
-                return
-            value, order = self._laid_out(self._values[node], example, claims=True), memory_order(example)
-            (stage,), strides = self.builder.sources(value.expr), dense_strides(value.permuted(order).shape)
-            view = View(stage, value.shape, tuple(strides[order.index(d)] for d in range(value.rank)))
-            try:
-                view = View(stage, value.shape, sizes.shape(example.stride())) if _is_dense(example) else view
-            except Unsupported:
-                pass
-            self.steps[node.name], self.levels[node.name] = (
-                Expose(node.name, [stage], view),
-                self.builder.level_of(stage) + 1,
-            )
-            return
-        if node.op == "call_function" and isinstance(example, torch.SymInt):
-            try:
-                self.steps[node.name] = Size(node.name, [], sizes.integer(example))
-                self.levels[node.name] = self.builder.lowest_level
-                return
-            except Unsupported:
-                pass
-        self._run_eagerly(node)
-
-    def _run_eagerly(self, node: Node) -> Eager:
-        for source in node.all_input_nodes:
-            self.need(source)
-        reads = [x.name for x in node.all_input_nodes]
-        self.steps[node.name] = step = Eager(node.name, reads, node)
-        is_ordered = node.op == "call_function" and (node.is_impure() or nodes.is_random(node))
-        earlier = [self.ordered[-1].name] if is_ordered and self.ordered else []
-        floor = self.builder.lowest_level if node.op == "call_function" else 0
-        self.levels[node.name] = max([floor, *(self.levels.get(name, 0) for name in (*reads, *earlier))])
-        if is_ordered:
-            self.ordered.append(step)
-        example = nodes.example(node)
-        found = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
-        for dimension, size in found:
-            if var := self.builder.sizes.bind(size):
-                self._bind(step, var, dimension)
-        return step
-
-
-def _is_dense(example: Any) -> bool:
-    return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(example))

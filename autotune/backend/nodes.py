@@ -1,8 +1,8 @@
-"""Questions about the nodes of a captured graph."""
+"""Questions about the nodes of a captured graph, and about the fake tensors that describe their results."""
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "_assert_tensor_metadata")
+COPY_BACK = torch.ops.aten.copy_.default
+"""How a graph ends its mutation of an input."""
+_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "assert_tensor_metadata")
 _SHAPE_ONLY = ("full_like", "copy")
+_ANY_SIZE = 1024  # stands for every symbol, where one depends on data
 
 
 def example(node: Node) -> Any:
@@ -22,6 +25,11 @@ def tensors_of(node: Node) -> list[Any]:
     return [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
 
 
+def origin(node: Node) -> Node:
+    """The call whose result it is, or is a part of."""
+    return origin(node.args[0]) if node.target is operator.getitem else node
+
+
 def title(node: Node) -> str:
     packet = getattr(node.target, "overloadpacket", node.target)
     return str(getattr(packet, "__name__", packet)).strip("_")
@@ -29,16 +37,18 @@ def title(node: Node) -> str:
 
 def is_view(node: Node) -> bool:
     """Whether its result shares the memory of its first argument."""
-    if node.target is operator.getitem:
-        return is_view(node.args[0])
-    return bool(getattr(node.target, "is_view", False)) or node.target is torch.ops.aten._unsafe_view.default
+    target = origin(node).target
+    return bool(getattr(target, "is_view", False)) or target is torch.ops.aten._unsafe_view.default
 
 
 def is_query(node: Node) -> bool:
     """Whether it reads only a tensor's metadata."""
-    return (
-        node.op == "call_function" and getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in _QUERIES
-    )
+    return isinstance(node.target, torch._ops.OpOverload) and title(node) in _QUERIES
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether it computes a number from numbers."""
+    return isinstance(example(node), SYMBOLIC) and not any(map(tensors_of, node.all_input_nodes))
 
 
 def is_random(node: Node) -> bool:
@@ -47,6 +57,22 @@ def is_random(node: Node) -> bool:
 
 def is_mutation(node: Node) -> bool:
     return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
+
+
+def may_have_effects(node: Node) -> bool:
+    """A custom operator or a subgraph may draw random numbers or communicate, without a tag that says so."""
+    if node.op != "call_function":
+        return False
+    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tilesched")
+    return is_foreign or node.is_impure() or is_random(node)
+
+
+def waits_for_the_gpu(node: Node) -> bool:
+    """Whether PyTorch may read data on the host during the call, or allocates by it."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator) or title(node).startswith(("linalg", "index_put")):
+        return True
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
+    return not tags.isdisjoint(getattr(node.target, "tags", ()))
 
 
 def readers(node: Node) -> Iterator[Node]:
@@ -71,6 +97,11 @@ def viewers(node: Node) -> Iterator[Node]:
             yield user
 
 
+def is_used(node: Node, n: int) -> bool:
+    """Whether any node takes its result number `n`."""
+    return any(user.args[1:] == (n,) and user.users for user in node.users)
+
+
 def arguments_of(node: Node) -> list[Any]:
     """In the order of the schema, with defaults filled in."""
     if not isinstance(node.target, torch._ops.OpOverload):
@@ -80,15 +111,35 @@ def arguments_of(node: Node) -> list[Any]:
 
 
 def main_device(graph: torch.fx.Graph) -> torch.device:
-    """The first GPU that the graph uses, or else the first device."""
+    """The first GPU that the graph uses, or else the CPU."""
     devices = [x.device for node in graph.nodes for x in tensors_of(node)]
     return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
 
 
-def waits_for_the_gpu(node: Node) -> bool:
-    """Whether PyTorch may read data on the host during the call, or allocates by it."""
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
-    is_foreign = isinstance(node.target, torch._ops.HigherOrderOperator) or title(node).startswith(
-        ("linalg", "index_put")
-    )
-    return is_foreign or not tags.isdisjoint(getattr(node.target, "tags", ()))
+def _typical(numbers: Sequence[Any]) -> list[int]:
+    """Values that symbolic integers can have together. Unlike a comparison of them, this adds no guard."""
+    symbolic = [n.node for n in numbers if isinstance(n, torch.SymInt)]
+    if all(n.hint is not None for n in symbolic):
+        return [int(n.node.hint) if isinstance(n, torch.SymInt) else n for n in numbers]
+    values = {symbol: _ANY_SIZE for n in symbolic for symbol in n.expr.free_symbols}
+    return [int(n.node.expr.xreplace(values)) if isinstance(n, torch.SymInt) else n for n in numbers]
+
+
+def memory_order(tensor: Any) -> list[int]:
+    """A tensor's dimensions, from the largest stride to the smallest."""
+    strides = _typical(tensor.stride())
+    return sorted(range(tensor.dim()), key=lambda d: -strides[d])
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether its elements lie next to each other, without gaps or overlaps."""
+    numbers, count = _typical([*tensor.stride(), *tensor.shape]), 1
+    for stride, extent in sorted(zip(numbers[: tensor.dim()], numbers[tensor.dim() :], strict=True)):
+        if extent > 1 and stride != count:
+            return False
+        count *= max(extent, 1)
+    return True
+
+
+def has_offset(tensor: Any) -> bool:
+    return _typical([tensor.storage_offset()]) != [0]

@@ -1,65 +1,75 @@
 """From a lowered graph to a program: declare its regions, order all steps, and choose which inputs to overwrite."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torch.fx import GraphModule
 
 from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.aten.table import Switches
+from tilesched.autotune.backend.boundary import Boundary
 from tilesched.autotune.backend.graph.declare import declare
 from tilesched.autotune.backend.graph.regions import Region, in_order, reaches, regions_of
 from tilesched.autotune.backend.graph.views import View
-from tilesched.autotune.backend.lowering import Lowering
+from tilesched.autotune.backend.lowering import Lowering, reported
 from tilesched.autotune.backend.program import CopyBack, Eager, Expose, Launch, Program, Size, Step
 from tilesched.ir.expr import Expr
 
 
 def program_of(module: GraphModule, switches: Switches, refused: Mapping[int, str]) -> Program:
+    """`refused` has the reasons for which nodes, by position, must stay with PyTorch."""
     lowering = Lowering(module, switches, refused)
-    builder, steps = lowering.builder, lowering.steps
-    wanted = [*(step.reads[0] for step in steps.values() if isinstance(step, Expose)), *lowering.updates.values()]
-    regions = regions_of(builder, dict.fromkeys(wanted))
-    givers: dict[str, Any] = {name: region for region in regions for name in region.outputs} | steps
-    before = _dependencies(lowering, regions, givers)
+    steps: list[Step] = []
+    for step in _in_running_order(lowering):
+        try:
+            steps.append(_launch(lowering, step) if isinstance(step, Region) else step)
+        except Exception as error:
+            reason = reported(", ".join(dict.fromkeys(x.title for x in step.stages)), error)
+            more = {x.position for x in step.stages} - refused.keys() or range(len(module.graph.nodes))
+            return program_of(module, switches, {**dict.fromkeys(more, reason), **refused})
+    updated = {stage for step in steps if isinstance(step, Launch) for stage in step.updated}
     for copy, stage in lowering.updates.items():
-        _overwrite(copy.args[0].name, stage, givers[stage], before)
-    named = {node.name: position for node, position in lowering.positions.items()}
-    positions = {step: step.position if isinstance(step, Region) else named[step.name] for step in before}
-    ordered = [_launch(lowering, x) if isinstance(x, Region) else x for x in in_order(before, positions)]
-    updated = {stage for step in ordered if isinstance(step, Launch) for stage in step.updated}
-    copies = [
-        Expose(copy.name, [copy.args[0].name], None)
-        if stage in updated
-        else CopyBack(copy.name, [copy.args[0].name, stage])
-        for copy, stage in lowering.updates.items()
-    ]
+        target = copy.args[0].name
+        steps.append(Expose(copy.name, [target], None) if stage in updated else CopyBack(copy.name, [target, stage]))
     inputs = [node.name for node in module.graph.find_nodes(op="placeholder")]
     outputs = list(module.graph.output_node().args[0])
-    in_symbols = [_in_symbols(step, builder.sizes.formula) for step in (*ordered, *copies)]
-    return Program(module, lowering.device, inputs, in_symbols, outputs, lowering.fallbacks)
+    steps = [_in_symbols(step, lowering.builder.sizes.formula) for step in steps]
+    return Program(module, lowering.boundary.device, inputs, steps, outputs, lowering.fallbacks)
 
 
-def _dependencies(lowering: Lowering, regions: list[Region], givers: Mapping[str, Any]) -> dict[Any, set[Any]]:
-    steps, levels = lowering.steps.values(), lowering.levels
-    binders = [step for step in steps if isinstance(step, Eager) and step.binds]
+def _in_running_order(lowering: Lowering) -> list[Any]:
+    """The regions and PyTorch's steps."""
+    steps = lowering.boundary.steps
+    wanted = [*(step.reads[0] for step in steps.values() if isinstance(step, Expose)), *lowering.updates.values()]
+    regions = regions_of(lowering.builder, dict.fromkeys(wanted))
+    givers: dict[str, Any] = {name: region for region in regions for name in region.outputs} | steps
+    before = _dependencies(lowering.boundary, regions, givers)
+    for copy, stage in lowering.updates.items():
+        _overwrite(copy.args[0].name, stage, givers[stage], before)
+    named = {node.name: position for node, position in lowering.boundary.positions.items()}
+    return in_order(before, {x: x.position if isinstance(x, Region) else named[x.name] for x in before})
+
+
+def _dependencies(boundary: Boundary, regions: list[Region], givers: Mapping[str, Any]) -> dict[Any, set[Any]]:
+    """What each step or region must follow: what it reads, and the steps that give the variables it may use."""
+    levels = boundary.builder.levels
     before: dict[Any, set[Any]] = {}
+    binders: list[Step] = []
+    for step in boundary.steps.values():
+        before[step] = {givers[name] for name in step.reads}
+        before[step] |= {x for x in binders if levels[x.name] <= levels[step.name]}
+        if isinstance(step, Eager) and step.binds:
+            binders.append(step)
     for region in regions:
-        level = region.stages[0].level
-        before[region] = {*map(givers.__getitem__, region.sources), *(x for x in binders if levels[x.name] <= level)}
-    seen: list[Step] = []
-    for step in steps:
-        before[step] = {
-            *(givers[name] for name in step.reads if name in givers),
-            *(x for x in seen if levels[x.name] <= levels[step.name]),
-        }
-        seen += [step] if step in binders else []
-    for earlier, later in zip(lowering.ordered, lowering.ordered[1:], strict=False):
+        before[region] = {givers[name] for name in region.sources}
+        before[region] |= {x for x in binders if levels[x.name] <= region.stages[0].level}
+    for earlier, later in pairwise(boundary.ordered):
         before[later].add(earlier)
-    mutations = [step for step in lowering.ordered if nodes.is_mutation(step.node)]
-    for step in mutations:  # an input changes only after all that reads its old value
-        before[step] |= {x for x in regions if not reaches(x, step, before)}
+    for step in boundary.ordered:
+        if nodes.is_mutation(step.node):  # an input changes only after all that reads its old value
+            before[step] |= {x for x in regions if not reaches(x, step, before)}
     return before
 
 
@@ -79,12 +89,11 @@ def _launch(lowering: Lowering, region: Region) -> Launch:
     variables = {var.name: value for var, value in declared.variables.items()}
     hints = {var.name: builder.sizes.hint(value) for var, value in declared.variables.items() if var.kind == "size"}
     reads, origins = [x.buffer for x in declared.inputs], frozenset(x.position for x in region.stages)
-    return Launch(
-        "", reads, declared.operator, declared.inputs, declared.outputs, declared.updated, variables, hints, origins
-    )
+    operands = declared.inputs, declared.outputs, declared.updated
+    return Launch("", reads, declared.operator, *operands, variables, hints, origins)
 
 
-def _in_symbols(step: Step, formula: Any) -> Step:
+def _in_symbols(step: Step, formula: Callable[[Expr], Expr]) -> Step:
     def each(expressions: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(map(formula, expressions))
 

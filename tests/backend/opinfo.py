@@ -1,8 +1,8 @@
 """Run PyTorch's OpInfo samples through the backend, forward and backward, and compare with eager PyTorch.
 
-    python -m tests.backend.opinfo [names] [--samples 8]
-    python -m tests.backend.opinfo --schedule --samples 1     # through the planner and the lowering for sm_90a
-    python -m tests.backend.opinfo --device cuda --samples 1 --processes 16 --seconds 480
+python -m tests.backend.opinfo [names] [--samples 8]
+python -m tests.backend.opinfo --schedule --samples 1     # through the planner and the lowering for sm_90a
+python -m tests.backend.opinfo --device cuda --samples 1 --processes 16 --seconds 480
 """
 
 import argparse
@@ -27,7 +27,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from tests.backend import exclusions
 from tests.backend.runners import Built, Scheduled
 from tests.backend.samples import Call, assert_same, compiled, run
-from tests.backend.support import Declared
+from tests.backend.support import Declared, tensors_in
 from tilesched.autotune.backend.aten import TABLE
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
@@ -93,7 +93,8 @@ def _calls(op, dtype, settings):
         pairs = [(n, forms[(first + k + lap) % len(forms)]) for lap in range(len(forms)) for k, n in enumerate(numbers)]
     for n, form in pairs[: settings.samples]:
         sample = samples[n]
-        if form == "non-contiguous":
+        is_strided = all(x.layout == torch.strided for x in tensors_in([sample.input, sample.args]))
+        if form == "non-contiguous" and is_strided:
             sample = sample.noncontiguous()
         call = Call(op.inplace_variant if form == "in place" else op.op, sample)
         if form == "in place":
@@ -132,7 +133,7 @@ def _try(op, call, form, settings, tally):
         raise error
     tally.entries |= entries
     tally.operators |= {x.kernel_name for x in backend.launches}
-    tally.reasons.update({x.reason for x in backend.fallbacks})
+    tally.reasons.update({str(x) if "no entry" in x.reason else x.reason for x in backend.fallbacks})
     tally.counts["samples that pass forward"] += 1
     tally.counts["samples that pass backward too"] += bool(expected.gradients)
     tally.counts["samples that pass with a call left to PyTorch"] += bool(backend.fallbacks)
@@ -210,7 +211,8 @@ def main():
     parser.add_argument("--schedule", action="store_true", help="interpret schedules, not declarations")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no sample after this time")
-    parser.add_argument("--verbose", action="store_true", help="print tracebacks, and the reasons for fallbacks")
+    parser.add_argument("--verbose", action="store_true", help="print tracebacks")
+    parser.add_argument("--reasons", action="store_true", help="list why calls were left to PyTorch")
     given = parser.parse_args()
     if unknown := set(given.names) - opinfos().keys():
         parser.error(f"there is no OpInfo {min(unknown)}")
@@ -228,7 +230,7 @@ def main():
     for what, count in [*total.counts.items(), ("distinct operators", len(total.operators))]:
         print(f"{count:7} {what}")
     print(f"{len(total.failures):7} failures")
-    for reason, count in total.reasons.most_common() if given.verbose else ():
+    for reason, count in total.reasons.most_common() if given.reasons else ():
         print(f"{count:7} x {reason}")
     if not given.names:
         unreached = sorted(set(map(str, TABLE)) - total.entries)

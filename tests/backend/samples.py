@@ -58,7 +58,9 @@ def run(function, tensors, is_wide=False):
     results = list(function(*inputs))
     trained = [x for x in inputs if x.requires_grad]
     roots = [x for x in tensors_in(results) if x.requires_grad]
-    gradients = torch.autograd.grad(roots, trained, [*map(_seed, roots)], allow_unused=True) if roots and trained else ()
+    gradients = (
+        torch.autograd.grad(roots, trained, [*map(_seed, roots)], allow_unused=True) if roots and trained else ()
+    )
     return Outcome(inputs, results, list(gradients))
 
 

@@ -1,5 +1,7 @@
 """Backends that keep the programs they make, and comparisons with eager PyTorch."""
 
+import warnings
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -8,6 +10,7 @@ from tilesched.autotune.backend.capture import capture
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.ordering import program_of
 from tilesched.autotune.backend.running import interpreting
+from tilesched.errors import TileschedWarning
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-9}
 """Relative to an element, plus the same share of the typical element."""
@@ -25,7 +28,9 @@ class Declared:
         return capture(module, inputs, lambda graph: self.executor(graph, switches))
 
     def executor(self, graph, switches):
-        self.programs.append(program := program_of(graph, switches, {}))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", TileschedWarning)  # a fault in the backend would become a fallback
+            self.programs.append(program := program_of(graph, switches, {}))
         return Executor(program, {x.kernel_name: self.function(x.operator) for x in program.launches})
 
     def function(self, operator):
@@ -53,7 +58,9 @@ def is_close(found, expected, tolerance):
 
 
 def assert_same_layout(found, expected):
-    assert (found.dtype, found.device) == (expected.dtype, expected.device), f"dtype {found.dtype}, not {expected.dtype}"
+    assert (found.dtype, found.device) == (expected.dtype, expected.device), (
+        f"dtype {found.dtype}, not {expected.dtype}"
+    )
     assert found.shape == expected.shape, f"shape {tuple(found.shape)}, not {tuple(expected.shape)}"
     if expected.layout == torch.strided and expected.numel():
         triples = zip(found.stride(), expected.stride(), expected.shape, strict=True)

@@ -11,6 +11,7 @@ from tilesched.autotune.backend.aten import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
+    scaled,
     views,
 )
 from tilesched.autotune.backend.aten.table import TABLE

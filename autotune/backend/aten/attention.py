@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilesched.autotune.backend import attention_op  # noqa: F401
-from tilesched.autotune.backend.aten.table import Context, lowers, memory_order, number, rounded
+from tilesched.autotune.backend.aten.table import Context, lowers, number, rounded
 from tilesched.autotune.backend.graph.builder import Builder
 from tilesched.autotune.backend.graph.gradients import Differentiated
 from tilesched.autotune.backend.graph.indices import axis
@@ -86,7 +86,7 @@ def _passes(
 @lowers("tilesched::attention")
 def _attention(c: Context, q: Value, k: Value, v: Value, *options: Any) -> list[Value | None]:
     builder, tensors = c.builder, operands(c.builder, q, k, v)
-    order, is_training = memory_order(c.example()) if c.is_exposed else TOKENS_FIRST, c.is_used(1) or c.is_used(2)
+    order, is_training = c.order if c.is_exposed else TOKENS_FIRST, c.is_used(1) or c.is_used(2)
     passes = _passes(c, tensors, order, options[:5], range(3)) if is_training else None
     with builder.anchoring(c.switches.matmul_tf32 and q.dtype == "float32"):
         if passes is None:

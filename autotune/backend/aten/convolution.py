@@ -6,46 +6,18 @@ from typing import Any
 
 from tilesched.autotune.backend.aten.matmul import matmul, rounded_result
 from tilesched.autotune.backend.aten.reductions import reduced
-from tilesched.autotune.backend.aten.table import Context, lowers, memory_order
+from tilesched.autotune.backend.aten.table import Context, lowers
+from tilesched.autotune.backend.aten.windows import each, padded
 from tilesched.autotune.backend.graph.builder import Builder
 from tilesched.autotune.backend.graph.gradients import Differentiated
 from tilesched.autotune.backend.graph.indices import Shape, axis, ravel, unravel, volume
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, indices_of
 from tilesched.ir.dtypes import is_float
-from tilesched.ir.expr import ONE, Const, Expr, all_of, equal, less, select, wrap
-
-
-def each(values: Sequence[Any], rank: int) -> list[int]:
-    """One number for each dimension of an image."""
-    if not all(isinstance(x, int) for x in values):
-        raise Unsupported("its window has a symbolic size, stride or padding")
-    return list(values) * (rank // len(values))
+from tilesched.ir.expr import ONE, Const, Expr, wrap
 
 
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
-
-
-def padded(
-    builder: Builder, x: Value, reach: Shape, before: Sequence[int], fill: float, apart: Sequence[int] = ()
-) -> Value:
-    """The image `x`, an operand, from `before` its first pixels on, with `fill` around them and, if `apart`, between."""
-    rank, apart = x.rank - len(reach), apart or [1] * len(reach)
-    pairs = zip(reach, x.shape[rank:], strict=True)
-    if not any(before) and set(apart) == {1} and all(builder.sizes.formula(n - m).high <= 0 for n, m in pairs):
-        return x
-    axes = [axis(builder.sizes.variable_for(n) if n.children else n) for n in (*x.shape[:rank], *reach)]
-    axes[:rank] = map(axis, x.shape[:rank])
-    at = [i - p for i, p in zip(axes[rank:], before, strict=True)]
-    tests = (
-        t
-        for i, s, n in zip(at, apart, x.shape[rank:], strict=True)
-        for t in (less(-1, i), less(i, n * s), equal(i % s, 0))
-    )
-    element = x.at([*axes[:rank], *(i // s for i, s in zip(at, apart, strict=True))])
-    order = builder.order_of(x)
-    image = builder.rigid([axes[d] for d in order], select(all_of(tests), element, wrap(fill, element)), x.dtype)
-    return replace(image, axes=tuple(axes))
 
 
 @dataclass(frozen=True)
@@ -81,14 +53,16 @@ class _Convolution:
         return replace(total, axes=tuple(axes))
 
 
+def _is_depthwise(w: Value, groups: int) -> bool:
+    return w.shape[1] is ONE and groups != 1
+
+
 def _operands(c: Context, x: Value, w: Value, groups: int) -> tuple[Value, Value]:
     if not is_float(x.dtype) or not all(isinstance(n, Const) for n in (*w.shape, wrap(groups))):
         raise Unsupported("it convolves integers, or its weights have a symbolic shape")
     last = channels_last(x.rank)
-    is_depthwise = w.shape[1] is ONE and groups != 1
-    return c.builder.operand(x, range(x.rank), None if is_depthwise else last), c.builder.operand(
-        w, range(w.rank), last
-    )
+    image = c.builder.operand(x, range(x.rank), None if _is_depthwise(w, groups) else last)
+    return image, c.builder.operand(w, range(w.rank), last)
 
 
 def _as_matmul(c: Context, x: Value, w: Value, bias: Value | None) -> Value:
@@ -110,24 +84,25 @@ def _as_matmul(c: Context, x: Value, w: Value, bias: Value | None) -> Value:
 @lowers("convolution")
 def _convolution(c: Context, x: Value, w: Value, bias: Value | None, *options: Any) -> Value:
     builder, (transposed, _, groups) = c.builder, options[3:]
-    strides, padding, gaps = (each(x_, x.rank - 2) for x_ in options[:3])
-    tiles = groups == 1 and not (transposed or any(padding)) and set(gaps) == {1} and is_float(x.dtype)
-    if tiles and w.shape[2:] == tuple(map(wrap, strides)) and not (c.is_exposed and memory_order(c.example())[-1] != 1):
+    strides, padding, gaps = (each(option, x.rank - 2) for option in options[:3])
+    is_plain = groups == 1 and not (transposed or any(padding)) and set(gaps) == {1} and is_float(x.dtype)
+    has_patches = is_plain and w.shape[2:] == tuple(map(wrap, strides))
+    if has_patches and (c.order[-1] == 1 or not c.is_exposed):
         return _as_matmul(c, x, w, bias)
     x, w = _operands(c, x, w, groups)
-    order = builder.order_of(x) if w.shape[1] is ONE and groups != 1 else channels_last(x.rank)
-    order = memory_order(c.example()) if c.is_exposed else order
+    order = builder.order_of(x) if _is_depthwise(w, groups) else channels_last(x.rank)
+    order = c.order if c.is_exposed else order
     with builder.anchoring(c.switches.convolution_tf32 and x.dtype == "float32"):
         total = _Convolution(builder, c.shape, order, strides, padding, gaps, transposed, groups)(x, w)
-    return rounded_result(
-        builder, replace(total, expr=total.expr + bias.at(indices_of(total.axes)[1:2])) if bias else total
-    )
+    if bias:
+        total = replace(total, expr=total.expr + bias.at(indices_of(total.axes)[1:2]))
+    return rounded_result(builder, total)
 
 
 @lowers("convolution_backward")
 def _convolution_backward(c: Context, seed: Value, x: Value, w: Value, _: Any, *options: Any) -> list[Value | None]:
     builder, (transposed, _, groups, wanted) = c.builder, options[3:]
-    strides, padding, gaps = (each(x_, x.rank - 2) for x_ in options[:3])
+    strides, padding, gaps = (each(option, x.rank - 2) for option in options[:3])
     x, w = _operands(c, x, w, groups)
     seed = builder.operand(seed, range(x.rank), builder.order_of(x))
     convolution = _Convolution(builder, seed.shape, builder.order_of(seed), strides, padding, gaps, transposed, groups)

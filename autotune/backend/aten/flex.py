@@ -10,7 +10,7 @@ import torch._higher_order_ops.flex_attention
 
 from tilesched.autotune.backend.aten.attention import TOKENS_FIRST, attend, is_empty, operands
 from tilesched.autotune.backend.aten.reductions import reduced
-from tilesched.autotune.backend.aten.table import TABLE, Context, converted, memory_order, number
+from tilesched.autotune.backend.aten.table import TABLE, Context, converted, number
 from tilesched.autotune.backend.graph.gradients import Differentiated
 from tilesched.autotune.backend.graph.values import Value, compute
 from tilesched.ir.dtypes import arithmetic_type
@@ -62,7 +62,7 @@ def _function(c: Context, score_function: Any, keeps: Any, scale: float, order: 
 
 
 def _flex(c: Context, q: Value, k: Value, v: Value, score: Any, block_mask: Any, scale: float, *rest: Any) -> Any:
-    tensors, order = operands(c.builder, q, k, v), memory_order(c.example()) if c.is_exposed else TOKENS_FIRST
+    tensors, order = operands(c.builder, q, k, v), c.order if c.is_exposed else TOKENS_FIRST
     forward = _function(c, score, _mask(c, k, block_mask, rest[2]), scale, order)
     with c.builder.anchoring(c.switches.matmul_tf32 and q.dtype == "float32"):
         result, lse, peak = forward(*tensors, *rest[1])

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from tilesched.autotune.backend.aten.reductions import reduced
+from tilesched.autotune.backend.aten.reductions import combiner_for, reduced
 from tilesched.autotune.backend.aten.table import Context, converted, dimension, lowers, number, rounded
 from tilesched.autotune.backend.graph.builder import only_load
 from tilesched.autotune.backend.graph.indices import (
@@ -15,17 +14,20 @@ from tilesched.autotune.backend.graph.indices import (
     extent_of,
     is_below,
     ravel,
+    shape_of,
     substituted,
     unravel,
     volume,
 )
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, indices_of, with_index
 from tilesched.ir.dtypes import is_float, is_integer
-from tilesched.ir.expr import ONE, ZERO, Expr, Var, all_of, call, const, equal, inside, less, select
+from tilesched.ir.expr import ONE, ZERO, Expr, Var, all_of, call, equal, inside, less, select
+from tilesched.ir.program import identity
 from tilesched.ir.rewrite import loads
 
 Coordinates = Callable[[list[Expr]], Sequence[Expr]]
 """From the indices of the gathered or scattered elements to their places in the indexed tensor."""
+_COMBINERS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 def _gathered(c: Context, x: Value, coordinates: Coordinates) -> Value:
@@ -84,76 +86,102 @@ def _index(c: Context, x: Value, indices: Sequence[Value | None]) -> Value:
     return _gathered(c, x, _advanced(x.shape, indices)[1])
 
 
-def _scattered(c: Context, x: Value, source: Value, coordinates: Coordinates, combiner: str | None) -> Value:
-    """`x` with the elements of `source` combined into their places. Without a combiner, the last one wins."""
-    source, axes = converted(source, x.dtype), tuple(map(axis, x.shape))
-    places, own = coordinates(indices_of(source.axes))[: x.rank], indices_of(axes)
-    shared: dict[Var, Expr] = {}
-    for place, index, extent in zip(places, own, x.shape, strict=True):
-        if isinstance(place, Var) and place not in shared and extent_of(place) is extent:
-            shared[place] = index
-    named = substituted(all_of(equal(place, index) for place, index in zip(places, own, strict=True)), shared)
-    terms = [var for var in source.axes if var not in shared and extent_of(var) is not ONE]
-    value, old, along = substituted(source.expr, shared), x.at(own), range(x.rank, x.rank + len(terms))
-    if combiner:
-        neutral = number({"add": 0, "mul": 1}[combiner], x.dtype)
-        total = (
-            reduced(c, Value((*axes, *terms), select(named, value, neutral), x.dtype), along, combiner)
-            if terms
-            else None
-        )
-        value = total.expr if total else select(named, value, neutral)
-        result = call({"add": "or", "mul": "and"}[combiner] if x.dtype == "bool" else combiner, old, value)
-        result = value if old is neutral else result
-        return Value(axes, rounded(x.dtype, result) if is_integer(x.dtype) else result, x.dtype)
-    if terms:
-        used, extents = [var for var in axes if var in named.variables], [extent_of(var) for var in terms]
-        dtype = "int32" if volume(extents).high < 2**31 else "int64"
-        lowest = const(-(2**31) if dtype == "int32" else -(2**63))
-        positions = Value((*used, *terms), select(named, ravel(terms, extents), lowest), dtype)
-        last = reduced(c, positions, range(len(used), positions.rank), "max").expr
-        named, value = less(-1, last), substituted(value, dict(zip(terms, unravel(last, extents), strict=True)))
-    return Value(axes, select(named, value, old), x.dtype)
+class _Scatter:
+    """Each element of `x` reduces the terms whose place it is. The planner makes that linear in the terms."""
+
+    def __init__(self, c: Context, x: Value, shape: Shape, coordinates: Coordinates) -> None:
+        self.c, self.x = c, compute(x.shape, x.dtype, x.at)
+        sources = [axis(n) for n in shape]
+        places, own = coordinates(indices_of(sources))[: x.rank], indices_of(self.x.axes)
+        shared: dict[Var, Expr] = {}
+        for place, index, extent in zip(places, own, x.shape, strict=True):
+            if isinstance(place, Var) and place in sources and place not in shared and extent_of(place) is extent:
+                shared[place] = index
+        self.is_hit = substituted(all_of(map(equal, places, own)), shared)
+        self.terms = [var for var in sources if var not in shared and extent_of(var) is not ONE]
+        self.source_indices = [substituted(index, shared) for index in indices_of(sources)]
+
+    def _term(self, source: Value) -> Expr:
+        return converted(source, self.x.dtype).broadcast_at(self.source_indices)
+
+    def _reduced(self, axes: Sequence[Var], term: Expr, combiner: str, dtype: str) -> Expr:
+        neutral = identity(combiner_for(combiner, dtype), dtype)
+        hits = Value((*axes, *self.terms), select(self.is_hit, term, neutral), dtype)
+        return reduced(self.c, hits, range(len(axes), hits.rank), combiner).expr if self.terms else hits.expr
+
+    def _per_place(self, term: Expr, combiner: str, dtype: str) -> Expr:
+        """Of a term that reads no source. It is the same along the dimensions that the indices do not choose."""
+        return self._reduced([var for var in self.x.axes if var in self.is_hit.variables], term, combiner, dtype)
+
+    def assigned(self, source: Value) -> Value:
+        """The last term for a place wins."""
+        is_hit, term = self.is_hit, self._term(source)
+        if self.terms:
+            extents = shape_of(self.terms)
+            dtype = "int32" if volume(extents).high < 2**31 else "int64"
+            last = self._per_place(ravel(self.terms, extents), "max", dtype)
+            is_hit, term = less(-1, last), substituted(term, dict(zip(self.terms, unravel(last, extents), strict=True)))
+        return replace(self.x, expr=select(is_hit, term, self.x.at(indices_of(self.x.axes))))
+
+    def combined(self, source: Value, reduction: str, includes_old: bool = True) -> Value:
+        dtype, old = self.x.dtype, self.x.at(indices_of(self.x.axes))
+        combiner = combiner_for(_COMBINERS[reduction], dtype)
+        total = self._reduced(self.x.axes, self._term(source), _COMBINERS[reduction], dtype)
+        if includes_old and old is not identity(combiner, dtype):
+            total = call(combiner, old, total)
+        total = rounded(dtype, total) if is_integer(dtype) else total
+        if reduction == "mean" or not includes_old:
+            count = self._per_place(ONE, "add", "int32") + int(includes_old)
+            if reduction == "mean" and dtype != "bool":
+                total = total / number(count, dtype) if is_float(dtype) else total // count
+            total = select(less(0, count), total, old)
+        return replace(self.x, expr=total)
 
 
-def _spread(c: Context, source: Any, shape: Shape, dtype: str) -> Value:
-    if isinstance(source, Value):
-        return compute(shape, source.dtype, source.broadcast_at)
-    return compute(shape, dtype, lambda _: rounded(dtype, number(source, dtype)))
+def _as_value(source: Any, dtype: str) -> Value:
+    return source if isinstance(source, Value) else Value((), rounded(dtype, number(source, dtype)), dtype)
 
 
 @lowers("index_put", "_unsafe_index_put")
 def _index_put(c: Context, x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool) -> Value:
-    mask = indices[-1]
-    if mask and mask.dtype == "bool" and not any(indices[:-1]) and volume(source.shape) is ONE:
-        value = converted(source, x.dtype).reshaped(()).expr
-        if not accumulate:
-            first = len(indices) - 1
-            return c.compute(lambda i: select(mask.at(i[first : first + mask.rank]), value, x.at(i)))
+    *others, mask = indices
+    if mask and mask.dtype == "bool" and not any(others) and volume(source.shape) is ONE and not accumulate:
+        value, first = converted(source, x.dtype).reshaped(()).expr, len(others)
+        return c.compute(lambda i: select(mask.at(i[first : first + mask.rank]), value, x.at(i)))
     shape, coordinates = _advanced(x.shape, indices)
+    scatter = _Scatter(c, x, shape, coordinates)
     source = source.reshaped(source.shape[max(source.rank - len(shape), 0) :])
-    return _scattered(c, x, _spread(c, source, shape, x.dtype), coordinates, "add" if accumulate else None)
+    return scatter.combined(source, "add") if accumulate else scatter.assigned(source)
 
 
-def _scatter(combiner: str | None, c: Context, x: Value, d: int, index: Value, source: Any) -> Value:
-    if isinstance(source, Value):
-        source = replace(source.reshaped(source.shape[: index.rank] or (ONE,) * index.rank))
-        source = compute(index.shape, source.dtype, source.at)
-    else:
-        source = _spread(c, source, index.shape, x.dtype)
-    return _scattered(c, x, source, lambda i: with_index(i, dimension(d, x.rank), index.at(i)), combiner)
+@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+def _scatter(
+    c: Context, x: Value, d: int, index: Value, source: Any, reduction: str | None = None, includes_old: bool = True
+) -> Value:
+    source = _as_value(source, x.dtype)
+    source = source.reshaped(source.shape[: index.rank]) if source.rank > index.rank else source
+    scatter = _Scatter(c, x, index.shape, lambda i: with_index(i, dimension(d, x.rank), index.at(i)))
+    return scatter.combined(source, reduction, includes_old) if reduction else scatter.assigned(source)
 
 
-lowers("scatter.src", "scatter.value")(partial(_scatter, None))
-lowers("scatter_add")(partial(_scatter, "add"))
+@lowers("scatter_add")
+def _scatter_add(c: Context, x: Value, d: int, index: Value, source: Value) -> Value:
+    return _scatter(c, x, d, index, source, "add")
+
+
+@lowers("index_reduce")
+def _index_reduce(c: Context, x: Value, d: int, index: Value, source: Value, reduction: str, includes: bool) -> Value:
+    d = dimension(d, x.rank)
+    scatter = _Scatter(c, x, source.shape, lambda i: with_index(i, d, index.broadcast_at(i[d : d + 1] or [ZERO])))
+    return scatter.combined(source, reduction, includes)
 
 
 @lowers("embedding_dense_backward")
 def _embedding_backward(c: Context, seed: Value, index: Value, _: Any, padding: Any, by_frequency: bool) -> Value:
     if by_frequency:
         raise Unsupported("it scales gradients by frequency")
-    rows = (volume(index.shape),)
-    seed, index = seed.reshaped((*rows, seed.shape[-1])), index.reshaped(rows)
-    zeros = _spread(c, 0, c.shape, c.dtype)
-    total = _scattered(c, zeros, c.builder.operand(seed, (0, 1)), lambda i: [index.at(i[:1]), i[1]], "add")
-    return c.compute(lambda i: select(equal(i[0], padding), number(0, c.dtype), total.at(i)))
+    rows, zero = volume(index.shape), number(0, c.dtype)
+    seed, index = seed.reshaped((rows, seed.shape[-1])), index.reshaped((rows,))
+    scatter = _Scatter(c, c.compute(lambda _: zero), seed.shape, lambda i: [index.at(i[:1]), i[1]])
+    total = scatter.combined(c.builder.operand(seed, (0, 1)), "add")
+    return c.compute(lambda i: select(equal(i[0], padding), zero, total.at(i)))

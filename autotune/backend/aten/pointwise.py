@@ -23,14 +23,15 @@ def elementwise(
 ) -> Value:
     """`function` of the operands in `dtype`, by default the result's. With `jumps`, those are rounded to it first."""
     dtype, builder = dtype or c.dtype, c.builder
-    like = next((x for x in operands if isinstance(x, Value) and x.shape == c.shape), None) or c.compute(
-        lambda _: FALSE
-    )
+    whole = [x for x in operands if isinstance(x, Value) and x.shape == c.shape]
+    like = whole[0] if whole else c.compute(lambda _: FALSE)
     indices, points = indices_of(like.axes), builder.points(like.axes)
 
     def element(x: Any) -> Expr | None:
+        if x is None:
+            return None
         if not isinstance(x, Value):
-            return None if x is None else rounded(dtype, number(x, dtype)) if jumps else number(x, dtype)
+            return rounded(dtype, number(x, dtype)) if jumps else number(x, dtype)
         if x.rank and builder.points(x.axes) * _BROADCAST <= points:
             x = builder.before_broadcast(x)
         if not x.rank and not jumps and is_float(dtype) and BITS[dtype] < 32:  # as a number, it is not rounded

@@ -32,10 +32,14 @@ def _held(dtype: str) -> str:
     return "float32" if is_narrow(dtype) else dtype
 
 
+def combiner_for(combiner: str, dtype: str) -> str:
+    return _ON_BOOLEANS[combiner] if dtype == "bool" else combiner
+
+
 def reduced(c: Context, x: Value, dimensions: Dimensions, combiner: str) -> Value:
     """The reduced dimensions keep an extent of 1."""
-    combiner = _ON_BOOLEANS[combiner] if x.dtype == "bool" else combiner
-    return replace(c.builder.reduce(x, _listed(dimensions, x.rank), combiner, _held(x.dtype)), dtype=x.dtype)
+    total = c.builder.reduce(x, _listed(dimensions, x.rank), combiner_for(combiner, x.dtype), _held(x.dtype))
+    return replace(total, dtype=x.dtype)
 
 
 def _reduction(combiner: str, c: Context, x: Value, dimensions: Dimensions = None, *_: Any) -> Value:
@@ -121,10 +125,7 @@ def _scan(combiner: str, c: Context, x: Value, d: int, *_: Any) -> Value:
     axes = builder.memory_order(x.expr, [var for var in x.axes if extent_of(var) is not ONE])
     steps = whole_axis("step", ZERO, x.axes[d] + 1, reduced=True)
     term = builder.views.simplified(x.at(with_index(indices_of(x.axes), d, steps.var)))
-    combiner, declared = (
-        _ON_BOOLEANS[combiner] if x.dtype == "bool" else combiner,
-        x.dtype if is_narrow(x.dtype) else None,
-    )
+    combiner, declared = combiner_for(combiner, x.dtype), x.dtype if is_narrow(x.dtype) else None
     stage = builder.add([*map(whole, axes), steps], term, _held(x.dtype), combiner, declared=declared)
     return replace(x, expr=builder.element(stage, axes))
 

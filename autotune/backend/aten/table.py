@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.graph.builder import Builder
 from tilesched.autotune.backend.graph.indices import Shape
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute
@@ -18,9 +19,6 @@ from tilesched.torch.shapes import dtype_name
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 TABLE: dict[Any, Callable[..., Any]] = {}
-COMPUTED = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
-READ = (*COMPUTED, "float8_e4m3fn", "float8_e5m2")
-"""Conversions to float8 stay with PyTorch, since a kernel's would saturate."""
 
 
 def lowers(*names: str) -> Callable[[Entry], Entry]:
@@ -74,17 +72,16 @@ class Context:
     def dtype(self) -> str:
         return dtype_name(self.example().dtype)
 
+    @cached_property
+    def order(self) -> list[int]:
+        """The memory order that PyTorch expects of the first result."""
+        return nodes.memory_order(self.example())
+
     def is_used(self, n: int) -> bool:
-        return any(user.args[1:] == (n,) and user.users for user in self.node.users)
+        return nodes.is_used(self.node, n)
 
     def compute(self, element: Callable[[list[Expr]], Expr]) -> Value:
         return compute(self.shape, self.dtype, element)
-
-
-def memory_order(example: Any) -> list[int]:
-    """A tensor's dimensions, from the largest stride to the smallest."""
-    strides = [x.node.hint or 2**62 if isinstance(x, torch.SymInt) else x for x in example.stride()]
-    return sorted(range(example.dim()), key=lambda d: -strides[d])
 
 
 def rounded(dtype: str, e: Expr) -> Expr:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.aten.table import Context, converted, dimension, lowers, number, rounded
 from tilesched.autotune.backend.graph.indices import divide
 from tilesched.autotune.backend.graph.values import Unsupported, Value, compute, with_index
-from tilesched.ir.dtypes import BITS, is_narrow
+from tilesched.ir.dtypes import BITS, SATURATES_AT, is_narrow
 from tilesched.ir.expr import ONE, ZERO, Expr, all_of, equal, less, maximum, minimum, select, wrap
-from tilesched.torch.shapes import dtype_name
 
 Integer = int | Expr
 
@@ -45,8 +46,16 @@ def _broadcast_in_dim(c: Context, x: Value, _: Any, dimensions: Sequence[int]) -
     return c.compute(lambda i: x.broadcast_at([i[d] for d in dimensions]))
 
 
+def _is_clamped(node: Any, limit: float) -> bool:
+    if node.target is not torch.ops.aten.clamp.default:
+        return False
+    return all(isinstance(bound, int | float) and abs(bound) <= limit for bound in nodes.arguments_of(node)[1:])
+
+
 @lowers("_to_copy", "prims::convert_element_type")
 def _convert(c: Context, x: Value, *_: Any) -> Value:
+    if c.dtype in SATURATES_AT and not _is_clamped(c.node.args[0], SATURATES_AT[c.dtype]):
+        raise Unsupported("it converts to float8 without a clamp before, and a kernel would saturate")
     if is_narrow(x.dtype) and BITS[c.dtype] > BITS[x.dtype] and nodes.is_shared(c.node) and not c.builder.is_free(x):
         x = c.builder.store(x)  # in half the bytes
     return converted(x, c.dtype)
@@ -165,7 +174,7 @@ def _slice_scatter(c: Context, x: Value, source: Value, d: int, start: Any, stop
 
 @lowers("select_scatter")
 def _select_scatter(c: Context, x: Value, source: Value, d: int, position: Integer) -> Value:
-    extent, source = x.shape[d := dimension(d, x.rank)], converted(source, dtype_name(c.example().dtype))
+    extent, source = x.shape[d := dimension(d, x.rank)], converted(source, x.dtype)
     if source.rank != x.rank - 1:
         raise Unsupported("its source has the wrong rank")
     at = ZERO if extent is ONE else _from_the_end(position, extent)
