@@ -42,7 +42,7 @@ class Lowering:
         """For each copy into an input of the graph, the stage that could overwrite it."""
         self.fallbacks: list[Fallback] = []
         self._values, self._refused = self.boundary.values, refused
-        self._addresses_storage = any(nodes.title(node).startswith("as_strided") for node in module.graph.nodes)
+        self._addressed = nodes.addressed_with_gaps(module.graph)
         for node in module.graph.nodes:
             self.boundary.turn_to(node)
             self._visit(node)
@@ -94,10 +94,9 @@ class Lowering:
     def _check_result(self, node: Node, result: Any) -> None:
         """A scatter into a slice, say, is promised to lie in its storage as the slice does. A kernel's is dense."""
         self.boundary.check(result, READ if nodes.title(node) in _GIVE_FLOAT8 else COMPUTED)
-        is_dense = nodes.is_dense(result)
-        if self._addresses_storage and (not is_dense or nodes.has_offset(result)):
+        if node in self._addressed:
             raise Unsupported("its result has gaps or an offset, on which as_strided may rely")
-        if not is_dense and any(x.op == "output" for x in nodes.viewers(node)):
+        if not nodes.is_dense(result) and any(x.op == "output" for x in nodes.viewers(node)):
             raise Unsupported("its result has gaps or overlaps")
 
     def _part(self, node: Node) -> Any:

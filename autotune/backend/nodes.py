@@ -14,6 +14,7 @@ COPY_BACK = torch.ops.aten.copy_.default
 """How a graph ends its mutation of an input."""
 _QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "assert_tensor_metadata")
 _SHAPE_ONLY = ("full_like", "copy")
+_KEEP_PLACEMENT = ("as_strided_scatter", "copy", "diagonal_scatter", "select_scatter", "slice_scatter")
 _ANY_SIZE = 1024  # stands for every symbol, where one depends on data
 
 
@@ -141,5 +142,21 @@ def is_dense(tensor: Any) -> bool:
     return True
 
 
-def has_offset(tensor: Any) -> bool:
-    return _typical([tensor.storage_offset()]) != [0]
+def _fills_its_storage(node: Node) -> bool:
+    return all(is_dense(x) and _typical([x.storage_offset()]) == [0] for x in tensors_of(node))
+
+
+def addressed_with_gaps(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes into whose storage `as_strided` looks, and whose results PyTorch places there with gaps or an offset.
+
+    A scatter into a view has the placement of its first argument, even where its fake result does not show that.
+    """
+    found = set()
+    for node in (x for x in graph.nodes if x.op == "call_function" and title(x).startswith("as_strided")):
+        chain = [node.args[0]]
+        while is_view(chain[-1]) or (chain[-1].op == "call_function" and title(chain[-1]) in _KEEP_PLACEMENT):
+            chain.append(chain[-1].args[0])
+        while chain and _fills_its_storage(chain[-1]):
+            chain.pop()
+        found.update(chain)
+    return found

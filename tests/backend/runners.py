@@ -3,7 +3,7 @@
 from tests.backend.support import Declared
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.options import Options
-from tilesched.autotune.backend.running import interpreting, launching
+from tilesched.autotune.backend.running import _updating, from_numpy, interpreting, launching, to_numpy
 
 
 class Scheduled(Declared):
@@ -27,3 +27,20 @@ class Built(Declared):
         self.programs.append(program)
         assert not (failed := [x for x in program.fallbacks if "does not compile" in x.reason]), failed[0]
         return Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})
+
+
+class Emulated(Declared):
+    """Runs the thread programs for sm_90a in the emulator."""
+
+    def function(self, operator):
+        from tests.emulator import emulate
+        from tests.support import by_rule
+
+        schedule = by_rule(operator, target="sm_90a")
+
+        def run(device, inputs, scalars):
+            found = emulate(schedule, *map(to_numpy, inputs), **scalars)
+            results = tuple(from_numpy(x, device) for x in (found if isinstance(found, tuple) else [found]))
+            return _updating(operator.signature, inputs, results)
+
+        return run

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from tests.backend.support import TOLERANCES, assert_same_layout, is_close, sharing, tensors_in
+from tests.backend.support import TOLERANCES, assert_same_layout, copies_of, is_close, sharing, tensors_in
 
 
 class Call(torch.nn.Module):
@@ -36,15 +36,6 @@ class Outcome:
     gradients: list[Any]
 
 
-def _copied(x, is_wide):
-    """With the same strides and offset, and the same elements between its own."""
-    if x.layout != torch.strided:
-        return x.detach().clone()
-    flat = x.detach().as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
-    flat = flat.double() if is_wide and x.is_floating_point() else flat.clone()
-    return flat.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
-
-
 def _seed(result):
     """Multiples of 1/8, which every dtype holds."""
     eighths = torch.randint(-16, 17, result.shape, generator=torch.Generator().manual_seed(0))
@@ -53,7 +44,7 @@ def _seed(result):
 
 def run(function, tensors, is_wide=False):
     """Both passes, on copies of `tensors`. With `is_wide`, floats are float64."""
-    inputs = [_copied(x, is_wide) for x in tensors]
+    inputs = copies_of(tensors, is_wide)
     torch.manual_seed(0)
     results = list(function(*inputs))
     trained = [x for x in inputs if x.requires_grad]
@@ -66,7 +57,7 @@ def run(function, tensors, is_wide=False):
 
 def compiled(call, backend, is_dynamic):
     """`call` through AOTAutograd. Like Dynamo, this passes each symbol of a size or a stride as an argument."""
-    examples = [_copied(x, False) for x in call.tensors]
+    examples = copies_of(call.tensors)
     if not is_dynamic:
         return backend(call, examples)
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
@@ -88,8 +79,9 @@ def _assert_values(found, expected, wide, tolerance):
     found, expected = found.detach().cpu(), expected.detach().cpu()
     if expected.dtype not in TOLERANCES:
         good = found == expected
-    elif not (good := is_close(found, expected, tolerance := max(tolerance, TOLERANCES[expected.dtype]))).all():
-        if wide is not None and wide.shape == expected.shape:
+    else:
+        good = is_close(found, expected, tolerance := max(tolerance, TOLERANCES[expected.dtype]))
+        if not good.all() and wide is not None and wide.shape == expected.shape:
             wide = wide.detach().cpu()
             errors = (expected - wide).abs().nan_to_num(0, 0)
             good |= is_close(found, wide, tolerance) | ((found - wide).abs() <= errors.max())

@@ -71,3 +71,49 @@ def sharing(tensors):
     """For each tensor, the first that has its storage."""
     keys = [x.untyped_storage()._cdata if x.layout == torch.strided and x.numel() else id(x) for x in tensors]
     return [keys.index(key) for key in keys]
+
+
+def assert_agrees(found, expected, tolerance=None):
+    """Two trees of tensors and numbers have the same layouts and values."""
+    for a, b in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        if not torch.is_tensor(b):
+            assert a == b
+            continue
+        assert_same_layout(a, b)
+        assert is_close(a, b, tolerance or TOLERANCES.get(b.dtype, 0)).all(), (a, b)
+
+
+def copies_of(tensors, is_wide=False):
+    """With the same strides, offsets and shared storages. With `is_wide`, floats are float64."""
+    storages = {}
+
+    def copy(x):
+        if not torch.is_tensor(x) or x.layout != torch.strided:
+            return x.detach().clone() if torch.is_tensor(x) else x
+        if (key := (x.untyped_storage()._cdata, x.dtype)) not in storages:
+            flat = x.detach().as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0).clone()
+            storages[key] = flat.double() if is_wide and x.is_floating_point() else flat
+        own = storages[key].new_empty(0).set_(storages[key].untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        return own.requires_grad_(x.requires_grad)
+
+    return list(map(copy, tensors))
+
+
+def checked(function, *calls, backend=None, tolerance=None, **options):
+    """Compile `function` as one graph, and compare each call with eager PyTorch under one seed. Returns the backend.
+
+    That covers the results, the inputs afterwards, which of those share memory, and the gradients.
+    """
+    backend = backend or Declared()
+    compiled = torch.compile(function, backend=backend, **{"fullgraph": True, "dynamic": False} | options)
+    for arguments in calls:
+        outcomes = []
+        for form in (compiled, function):
+            torch.manual_seed(0)
+            results = form(*(inputs := copies_of(arguments)))
+            trained = [x for x in tensors_in(inputs) if x.requires_grad]
+            losses = [x.float().sin().sum() for x in tensors_in(results) if x.requires_grad]
+            gradients = [x.contiguous() for x in torch.autograd.grad(losses, trained)] if losses and trained else []
+            outcomes.append((results, inputs, gradients, sharing(tensors_in([inputs, results])), torch.rand(1)))
+        assert_agrees(*outcomes, tolerance)
+    return backend

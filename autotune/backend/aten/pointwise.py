@@ -125,7 +125,7 @@ def _whole(name: str, x: Expr) -> Expr:
 _enter("add.Tensor add.Scalar", _add)
 _enter("sub.Tensor sub.Scalar", lambda a, b, alpha: a - b * alpha)
 _enter("mul.Tensor mul.Scalar", _on_booleans("and", "mul"))
-_enter("div.Tensor div.Scalar", divided)
+_enter("div.Tensor div.Scalar true_divide.Tensor", divided)
 _enter("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder, jumps=True)
 _enter("fmod.Tensor fmod.Scalar", _truncated_remainder, jumps=True)
 _enter("neg", lambda x: -x)

@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilesched.autotune.backend.graph.indices import Shape, times, volume
 from tilesched.autotune.backend.graph.values import Unsupported
@@ -44,6 +45,8 @@ class Sizes:
         """A constant times size variables. A factor such as `s + 1` gets a variable of its own."""
         if not isinstance(n, torch.SymInt):
             return const(n)
+        if n.node.hint == 1 and statically_known_true(n == 1):  # by a guard, on which a broadcast may rest
+            return const(1)
         return volume(map(self._factor, sympy.Mul.make_args(sympy.factor(n.node.expr, deep=False))))
 
     def shape(self, extents: Any) -> Shape:
