@@ -65,9 +65,7 @@ class Boundary:
             case torch.SymFloat() | float():
                 return self._scalar(node, "float64")
             case torch.SymInt() | int():
-                with suppress(Unsupported):
-                    return self.builder.sizes.integer(example)
-                return self._scalar(node, "int64")
+                return self.builder.sizes.integer(example)
             case torch.Tensor():
                 return self._tensor(node, example)
         raise Unsupported(f"an argument is a {type(example).__name__}")
@@ -120,21 +118,16 @@ class Boundary:
         """Have a step give the result of `node`, as PyTorch would."""
         if node.name in self.steps:
             return
+        example, sizes = nodes.example(node), self.builder.sizes
         if node in self.values and not nodes.is_view(node):
             self._expose(node)
-        elif (size := self._formula(node)) is not None:
-            self._add(Size(node.name, [], size), self.builder.lowest_level)
+        elif node.op == "call_function" and isinstance(example, torch.SymInt) and sizes.knows(example):
+            self._add(Size(node.name, [], sizes.integer(example)), self.builder.lowest_level)
         else:
             self.run_eagerly(node)
 
     def _add(self, step: Step, level: int) -> None:
         self.steps[step.name], self.builder.levels[step.name] = step, level
-
-    def _formula(self, node: Node) -> Expr | None:
-        if node.op == "call_function" and isinstance(nodes.example(node), torch.SymInt):
-            with suppress(Unsupported):
-                return self.builder.sizes.integer(nodes.example(node))
-        return None
 
     def _expose(self, node: Node) -> None:
         self.turn_to(node)

@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilesched.autotune.backend.aten import TABLE
 
+aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 """It may return NotImplemented, which keeps the call."""
 
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _softmax _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d addmv batch_norm_backward dist erfc fmax fmin grid_sampler_2d linalg_vector_norm
-    masked_scatter_backward narrow_copy native_batch_norm native_group_norm native_layer_norm permute_copy signbit
+    _upsample_nearest_exact3d addmv batch_norm_backward dist grid_sampler_2d linalg_vector_norm
+    narrow_copy native_batch_norm native_group_norm native_layer_norm permute_copy
     unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d view_copy
 """
@@ -25,15 +27,45 @@ _FOREACH = """
     log log10 log1p log2 max maximum minimum mul neg norm pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan
     tanh trunc zero
 """
+_RANGES = (aten.linspace, aten.logspace)
+_LOSE_THEIR_LAYOUT = (aten.max_unpool2d, aten.max_unpool3d)  # their decompositions ignore channels last
 _FOR_ONE_TENSOR: dict[str, Decomposition] = {
     "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
     "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
-    "copy": torch.ops.aten.copy.default,
+    "copy": aten.copy.default,
     "maximum": torch.clamp_min,
     "minimum": torch.clamp_max,
     "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
     "zero": torch.zeros_like,
 }
+
+
+def _take(x: Any, index: Any) -> Any:
+    """PyTorch's reads an index of no dimensions on the host."""
+    return aten.index.Tensor(x.reshape(-1), [index])
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    """Multimodal models put image features among the tokens with it."""
+    if not statically_known_true(source.numel() > 0):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    positions = (mask.reshape(-1).cumsum(0) - 1).view(x.shape)
+    return torch.where(mask, _take(source, positions), x).contiguous()
+
+
+def _replication_pad_backward(seed: Any, x: Any, padding: list[Any]) -> Any:
+    for n, before in enumerate(padding[::2]):
+        d = x.dim() - 1 - n
+        sources = (torch.arange(seed.shape[d], device=x.device) - before).clamp(0, x.shape[d] - 1)
+        seed = seed.new_zeros([*seed.shape[:d], *x.shape[d:]]).index_add(d, sources, seed)
+    return seed
+
+
+def _for_floats(decomposition: Decomposition, *arguments: Any, **keywords: Any) -> Any:
+    """PyTorch's decomposition of an evenly spaced range rounds to other integers than its kernel."""
+    dtype = keywords.get("dtype") or torch.get_default_dtype()
+    return decomposition(*arguments, **keywords) if dtype.is_floating_point else NotImplemented
 
 
 def _for_each(function: Decomposition, *arguments: Any, **keywords: Any) -> list[Any]:
@@ -45,17 +77,24 @@ def _for_each(function: Decomposition, *arguments: Any, **keywords: Any) -> list
 def _foreach_decompositions() -> Iterator[tuple[Any, Decomposition]]:
     """Optimizers call these on lists of tensors. Tensor by tensor, a whole step fuses."""
     for name in _FOREACH.split():
-        packet, function = getattr(torch.ops.aten, f"_foreach_{name}"), _FOR_ONE_TENSOR.get(name)
+        packet, function = getattr(aten, f"_foreach_{name}"), _FOR_ONE_TENSOR.get(name)
         for overload in packet.overloads():
             has_vector_of_scalars = name.startswith("addc") and overload == "Tensor"
             if not overload.endswith("out") and not has_vector_of_scalars:
                 yield getattr(packet, overload), partial(_for_each, function or getattr(torch, name))
 
 
+def _is_kept(op: Any) -> bool:
+    """Decomposed, a random operator would draw other numbers than in eager PyTorch."""
+    return op in TABLE or torch.Tag.nondeterministic_seeded in op.tags or op.overloadpacket in _LOSE_THEIR_LAYOUT
+
+
 @cache
 def decompositions() -> dict[Any, Decomposition]:
-    """Those of random operators are left out, since they would draw other numbers than eager PyTorch."""
     found = _core_aten_decompositions_post_autograd()
-    found |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
+    found |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
     found |= dict(_foreach_decompositions())
-    return {op: x for op, x in found.items() if op not in TABLE and torch.Tag.nondeterministic_seeded not in op.tags}
+    found |= {op: partial(_for_floats, x) for op, x in found.items() if op.overloadpacket in _RANGES}
+    found |= {aten.take.default: _take, aten.masked_scatter.default: _masked_scatter}
+    found |= {getattr(aten, f"replication_pad{n}d_backward").default: _replication_pad_backward for n in (1, 2, 3)}
+    return {op: x for op, x in found.items() if not _is_kept(op)}

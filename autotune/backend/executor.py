@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from tilesched.autotune.backend.graph.views import View
 from tilesched.autotune.backend.program import CopyBack, Eager, Expose, Launch, Program, Size, Step
+from tilesched.errors import ArgumentError
 from tilesched.ir.dtypes import is_float
 from tilesched.ir.expr import Expr, Var
 from tilesched.ir.signature import Values
@@ -96,12 +97,21 @@ def _eager(step: Eager, module: torch.fx.GraphModule) -> Action:
             buffers[name] = operator.attrgetter(node.target)(module)
         for var, dimension in step.binds:
             value = buffers[name] if dimension is None else buffers[name].shape[dimension]
-            value = value.item() if isinstance(value, torch.Tensor) else value
-            values[var] = value if is_float(var.dtype) else int(value)
+            values[var] = _as_value_of(var, value.item() if isinstance(value, torch.Tensor) else value)
         if strides:
             buffers[name] = _with_strides(buffers[name], strides(values))
 
     return run
+
+
+def _as_value_of(var: Var, number: Any) -> Any:
+    if is_float(var.dtype):
+        return number
+    if number > var.greatest:
+        raise ArgumentError(
+            f"A symbolic size is {number:,}, and kernels take at most {var.greatest:,}. Compile with dynamic=False."
+        )
+    return int(number)
 
 
 def _with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

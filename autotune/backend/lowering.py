@@ -49,11 +49,14 @@ class Lowering:
 
     def _visit(self, node: Node) -> None:
         if node.op == "output":
-            map_arg(node.args, lambda x: x in self.updates or self.boundary.need(x))
+            for result in node.all_input_nodes:
+                if result not in self.updates:
+                    self.boundary.need(result)
         elif node.op != "call_function" or (node.target is operator.getitem and node.args[0] not in self._values):
             self.boundary.need(node)
         elif nodes.is_query(node) or nodes.is_arithmetic(node):
-            pass  # done where it is needed
+            if isinstance(size := nodes.example(node), torch.SymInt) and not self.builder.sizes.knows(size):
+                self.boundary.need(node)  # later sizes are formulas in it; the rest is done where it is needed
         elif node.target is nodes.COPY_BACK:
             if node not in self.updates and not self._over_input(node, self._values.get(node.args[1])):
                 self.boundary.run_eagerly(node)

@@ -7,6 +7,7 @@ python -m tests.backend.opinfo --device cuda --samples 1 --processes 16 --second
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import os
 import random
@@ -32,6 +33,7 @@ from tilesched.autotune.backend.aten import TABLE
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 _FORMS = ("contiguous", "non-contiguous", "symbolic", "in place")
+_DATABASE = "torch.testing._internal.common_methods_invocations"
 _PROBES = 2  # samples of each dtype, of an operator that the table lacks
 
 
@@ -167,7 +169,10 @@ def run_opinfo(name, settings):
 
 @contextmanager
 def prepared():
-    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    """Random OpInfos seed the generator inside the operator, which a trace drops. Each run is seeded instead."""
+    opinfos()
+    unseeded = mock.patch(f"{_DATABASE}.wrapper_set_seed", lambda op, *rest, **keywords: op(*rest, **keywords))
+    with warnings.catch_warnings(), unseeded, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings.simplefilter("ignore")
         yield
 
@@ -186,6 +191,8 @@ def _start(cores=None):
     torch.set_num_threads(1)
     opinfos()
     gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    logging.disable(logging.ERROR)  # PyTorch logs each error of a trace before it raises it
 
 
 def _tallies(names, settings, processes):

@@ -46,6 +46,12 @@ def test_numbers_become_arguments_of_kernels():
     assert checked(function, *calls, dynamic=True, backend=Emulated()).fallbacks == []
 
 
+def test_a_number_that_may_be_negative_gives_a_size():
+    """As `logits_to_keep` does in transformers."""
+    calls = [(torch.randn(2, n, 4), torch.randn(4, 3), skip) for n, skip in ((5, 0), (7, -2))]
+    assert checked(lambda x, w, skip: x[:, -skip:] @ w, *calls, dynamic=True).fallbacks == []
+
+
 def test_a_symbolic_extent_of_one_broadcasts():
     calls = [(torch.randn(n, 4), torch.randn(5, 4)) for n in (3, 2, 10)]
     checked(lambda x, y: x[: x.shape[0] // 2] + y, *calls, dynamic=True)

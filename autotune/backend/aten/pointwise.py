@@ -54,6 +54,12 @@ def _on_booleans(boolean: str, other: str) -> Callable[[Expr, Expr], Expr]:
     return lambda a, b: call(boolean if a.dtype == "bool" else other, a, b)
 
 
+def _ignoring_nan(extreme: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    if not is_float(a.dtype):
+        return extreme(a, b)
+    return select(call("isnan", a), b, select(call("isnan", b), a, extreme(a, b)))
+
+
 def _less(a: Expr, b: Any) -> Expr:
     return call("lt", a, wrap(b, a))
 
@@ -134,6 +140,8 @@ _enter("sign", _sign)
 _enter("reciprocal", lambda x: wrap(1, x) / x)
 _enter("maximum", _on_booleans("or", "max"))
 _enter("minimum", _on_booleans("and", "min"))
+_enter("fmax", partial(_ignoring_nan, _on_booleans("or", "max")))
+_enter("fmin", partial(_ignoring_nan, _on_booleans("and", "min")))
 _enter("clamp clamp.Tensor hardtanh", _clamp)
 _enter("relu", lambda x: call("max", x, wrap(0, x)))
 _enter("leaky_relu", lambda x, slope: select(_less(wrap(0, x), x), x, x * slope))
@@ -210,6 +218,12 @@ for _name, _op in {"logical_and": "and", "logical_or": "or", "logical_xor": "ne"
 @lowers("isnan")
 def _isnan(c: Context, x: Value) -> Value:
     return Value(x.axes, call("isnan", x.expr) if is_float(x.dtype) else FALSE, "bool")
+
+
+@lowers("signbit")
+def _signbit(c: Context, x: Value) -> Value:
+    sign = call("copysign", wrap(1, x.expr), x.expr) if is_float(x.dtype) else x.expr
+    return Value(x.axes, FALSE if x.dtype == "bool" else _less(sign, 0), "bool")
 
 
 @lowers("isinf")

@@ -1,5 +1,6 @@
 """Reductions and scans."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -113,7 +114,7 @@ def _is_zero(x: Value) -> bool:
         return False
     extents = [extent_of(var).high for var in axes]
     points = dict(zip(axes, np.indices(extents, sparse=True), strict=True))
-    return np.prod(extents) <= _MOST_EVALUATED and not np.any(evaluate(x.expr, points))
+    return math.prod(extents) <= _MOST_EVALUATED and not np.any(evaluate(x.expr, points))
 
 
 def _scan(combiner: str, c: Context, x: Value, d: int, *_: Any) -> Value:

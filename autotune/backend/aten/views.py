@@ -172,6 +172,17 @@ def _slice_scatter(c: Context, x: Value, source: Value, d: int, start: Any, stop
     return c.compute(element)
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(c: Context, x: Value, source: Value, offset: int, a: int, b: int) -> Value:
+    a, b, source = a % x.rank, b % x.rank, converted(source, x.dtype)
+
+    def element(i: list[Expr]) -> Expr:
+        at = [*(index for d, index in enumerate(i) if d not in (a, b)), i[a if offset >= 0 else b]]
+        return select(equal(i[a] + offset, i[b]), source.broadcast_at(at), x.at(i))
+
+    return c.compute(element)
+
+
 @lowers("select_scatter")
 def _select_scatter(c: Context, x: Value, source: Value, d: int, position: Integer) -> Value:
     extent, source = x.shape[d := dimension(d, x.rank)], converted(source, x.dtype)

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilesched.autotune.backend.graph.indices import Shape, times, volume
 from tilesched.autotune.backend.graph.values import Unsupported
-from tilesched.ir.dtypes import INDEX
+from tilesched.ir.dtypes import INDEX, integer_range
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Expr, Var, const, maximum, minimum
 from tilesched.ir.rewrite import substitute
@@ -26,14 +26,22 @@ class Sizes:
         self._derived: dict[Expr, Var] = {}
 
     def bind(self, size: Any) -> Var | None:
-        """A variable for `size`, if that is a symbol that has none yet, and cannot be negative."""
-        if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol or symbol in self.symbols:
+        """A variable for `size`, if that is no formula in the variables so far. One that may be negative is a scalar."""
+        if not isinstance(size, torch.SymInt) or self.knows(size):
             return None
-        if size.node.shape_env.var_to_range[symbol].lower < 0:
-            return None
-        self.symbols[symbol] = var = self._variable()
+        var, symbol = self._variable(), size.node.expr
+        if size.node.shape_env.bound_sympy(symbol).lower < 0:
+            var = Var(var.name, "scalar", INDEX, *integer_range(INDEX))
+        self.symbols[symbol] = var
         self.hints[var] = _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
         return var
+
+    def knows(self, n: Any) -> bool:
+        try:
+            self.integer(n)
+        except Unsupported:
+            return False
+        return True
 
     def _variable(self) -> Var:
         return Var(f"s{len(self.symbols) + len(self._derived)}", "size", INDEX, 0, LARGEST_EXTENT)
@@ -58,7 +66,7 @@ class Sizes:
         if e.is_Integer and e < 0:
             raise Unsupported(f"a size has the factor {e}")
         value = self._read(e)
-        return value if e.is_Integer or e.is_Symbol else self.variable_for(value)
+        return value if e.is_Integer or (e in self.symbols and value.low >= 0) else self.variable_for(value)
 
     def variable_for(self, size: Expr) -> Var:
         if (size := self.formula(size)) not in self._derived:
