@@ -7,6 +7,7 @@ python -m tests.backend.opinfo --device cuda --samples 1 --processes 16 --second
 
 import argparse
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -64,9 +65,13 @@ class Tally:
 
 @cache
 def opinfos():
-    from torch.testing._internal.common_methods_invocations import op_db
+    """Importing them takes seconds."""
+    from tests.backend.more_opinfos import more_opinfos
 
-    return {x.full_name: x for x in op_db}
+    database = importlib.import_module(_DATABASE)
+    kinds = "binary other pointwise reduce unary".split()
+    foreach = [x for kind in kinds for x in getattr(database, f"foreach_{kind}_op_db")]
+    return {x.full_name: x for x in (*database.op_db, *foreach, *more_opinfos())}
 
 
 @contextmanager
@@ -86,7 +91,8 @@ def _calls(op, dtype, settings):
     has_gradient = has_gradient and dtype.is_floating_point
     forms = [x for x in _FORMS if x != "in place" or op.inplace_variant]
     torch.manual_seed(settings.seed)
-    samples = list(op.sample_inputs(settings.device, dtype, requires_grad=has_gradient, set_seed=False))
+    short = {"num_input_tensors": [2]} if op.name.startswith("_foreach") else {}
+    samples = list(op.sample_inputs(settings.device, dtype, requires_grad=has_gradient, set_seed=False, **short))
     pairs = [(n, form) for n in range(len(samples)) for form in forms]
     rng = random.Random(f"{settings.seed} {op.full_name} {dtype}")
     if settings.samples is not None and len(pairs) > settings.samples:

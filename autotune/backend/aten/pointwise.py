@@ -187,6 +187,8 @@ def _power(c: Context, x: Any, exponent: Any) -> Value:
             raise Unsupported("it raises integers to a power that is large or not constant")
         return call("sqrt" if n > 0 else "rsqrt", a) if abs(n) == 0.5 else call("pow", a, b)
 
+    if isinstance(exponent, bool):
+        raise Unsupported("its exponent is a boolean, for which PyTorch traces another dtype than it gives")
     return elementwise(c, power, [x, exponent])
 
 

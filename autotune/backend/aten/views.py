@@ -15,12 +15,12 @@ from tilesched.ir.expr import ONE, ZERO, Expr, all_of, equal, less, maximum, min
 Integer = int | Expr
 
 
-@lowers("alias", "clone", "lift_fresh_copy", "prims::view_of")
+@lowers("alias", "clone", "lift_fresh_copy")
 def _same(c: Context, x: Value, *_: Any) -> Value:
     return x
 
 
-@lowers("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "prims::split_dim")
+@lowers("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 def _reshape(c: Context, x: Value, *_: Any) -> Value:
     return x.reshaped(c.shape)
 
@@ -39,11 +39,6 @@ def _transpose(c: Context, x: Value, a: int = 0, b: int = -1) -> Value:
 @lowers("expand")
 def _expand(c: Context, x: Value, *_: Any) -> Value:
     return (x if x.shape == c.shape else c.builder.before_broadcast(x)).expanded(c.shape)
-
-
-@lowers("prims::broadcast_in_dim")
-def _broadcast_in_dim(c: Context, x: Value, _: Any, dimensions: Sequence[int]) -> Value:
-    return c.compute(lambda i: x.broadcast_at([i[d] for d in dimensions]))
 
 
 def _is_clamped(node: Any, limit: float) -> bool:
