@@ -77,12 +77,19 @@ def _mask_gathers(s: Schedule, name: str) -> None:
         if not last[0].variables <= {var for index in rows for var in index.variables}:
             continue
         readers = s.program.readers(source.name)
+        is_stored = any(s.program.is_output(x) for x in (source.name, *source.sources) if _is_as_large(s, x, source))
         with suppress(ScheduleError):
-            if len(readers) > 1:
+            if is_stored and not s.program.is_output(source.name) and not source.combiner:
+                s.compute_inline(source.name)  # the element is then read from memory
+            elif len(readers) > 1 and not is_stored:
                 s.mask_gather(source.name, name)
-            elif is_worth_inlining(s.program, source):
+            elif len(readers) == 1 and is_worth_inlining(s.program, source):
                 s.compute_inline(source.name)
                 return _mask_gathers(s, name)
+
+
+def _is_as_large(s: Schedule, name: str, op: Operation) -> bool:
+    return s.program.by_name[name].shape == s.program.by_name[op.name].shape
 
 
 def _with_batches_apart(s: Schedule, name: str) -> str:

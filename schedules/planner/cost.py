@@ -16,6 +16,8 @@ from tilesched.ir.scans.folds import scan_of
 from tilesched.schedules.planner.combine import is_splittable
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
 
+_UNSHARED = 1.2  # accumulators side by side that share no operand load half as much again for each multiply
+_COLUMN_SUMS = 1.1  # a block that sums down the columns has registers for a narrower tile
 LAUNCH_SECONDS = 2e-6
 _LANES = 128  # float32 operations of an SM in a cycle
 _FUNCTION_COST = 8
@@ -88,6 +90,7 @@ def seconds(kernel: Kernel, device: DeviceSpec) -> float:
     for x in kernel.matmuls:
         narrow = math.sqrt(_FULL_RATE_COLUMNS / min(max(size([x.n]), 1), _FULL_RATE_COLUMNS))
         tensor += _points(kernel.op(x.name)) * repeats(x.name) * narrow / device.tensor_rate
+    tensor *= _mainloop_factor(kernel)
     traffic = _traffic(kernel.program, [kernel.op(name) for name in kernel.labels])
 
     def with_blocks(blocks: float) -> float:
@@ -100,6 +103,15 @@ def seconds(kernel: Kernel, device: DeviceSpec) -> float:
     passes = [] if kernel.matmuls else [size(kernel.inner(x)) for x in {*kernel.reductions, *kernel.results}]
     rounds = sum(max(length * kernel.across // _ROUND_ELEMENTS - 1, 0) for length in passes)  # after the first
     return min(max(with_blocks(_most_blocks(kernel, size(kernel.grid))), rounds * _ROUND_SECONDS), split)
+
+
+def _mainloop_factor(kernel: Kernel) -> float:
+    """What a mainloop loses where its tiles must be narrower, or fewer, than those of a plain GEMM."""
+    if kernel.chained or not kernel.mmas:
+        return 1
+    tiles = {kernel.in_labels(x.name, operand) for x in kernel.mmas for operand in kernel.operands(x)}
+    shares_nothing = len(tiles) == 2 * len(kernel.mmas) > 2
+    return (_UNSHARED if shares_nothing else 1) * (_COLUMN_SUMS if kernel.stream == kernel.rows else 1)
 
 
 def _most_blocks(kernel: Kernel, grid: int) -> float:

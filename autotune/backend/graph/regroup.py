@@ -76,6 +76,12 @@ def _wanted_splits(stages: Mapping[str, Stage], values: Mapping[str, Expr]) -> I
         old = stage.axes[position]
         return old.var in stage.flexible and quotient(old.size, unit) not in (None, ONE)
 
+    def is_pinned(name: str, position: int) -> bool:
+        """Whether an axis runs along one that cannot be split, as in a matmul's epilogue."""
+        var = stages[name].axes[position].var
+        reads = ((x.buffer, d) for x in loads(values[name]) for d, index in enumerate(x.indices) if index is var)
+        return var not in stages[name].flexible or any(x in stages and is_pinned(x, d) for x, d in reads)
+
     for name, stage in stages.items():
         positions: dict[Expr, int] = {x.var: d for d, x in enumerate(stage.axes)}
         for node in walk(values[name]):
@@ -86,5 +92,5 @@ def _wanted_splits(stages: Mapping[str, Stage], values: Mapping[str, Expr]) -> I
         for load in (x for x in loads(values[name]) if x.buffer in stages):
             for d, index in enumerate(load.indices):
                 for unit in units_of(index):
-                    if splits(stages[load.buffer], d, unit) and split(index, unit):
+                    if splits(stages[load.buffer], d, unit) and split(index, unit) and not is_pinned(load.buffer, d):
                         yield load.buffer, d, unit
