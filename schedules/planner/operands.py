@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilesched.arch.sm90.views import is_one_box
 from tilesched.errors import ScheduleError
-from tilesched.ir.dataflow import gathers_rows
+from tilesched.ir.dataflow import gathers_rows, stored_bytes
 from tilesched.ir.dtypes import BITS, is_packed
 from tilesched.ir.expr import ONE, Expr, as_int, divides
 from tilesched.ir.matmul.windows import is_unfolded
@@ -23,6 +23,7 @@ MOST_HELD_BYTES, MOST_STREAMED_BYTES = 16 * 1024, 64 * 1024
 MOST_VECTOR_BYTES = 1024
 _SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
+_MOST_GROWTH = 8
 _MOST_UNROLLED_STEPS = 6
 
 
@@ -47,11 +48,19 @@ def oriented(s: Schedule, kernel: Kernel, least_rows: int) -> Kernel:
         ways.append((True, False))
     # A fused operand that is computed only once saves its way through memory.
     ways.sort(key=lambda way: not (way[1] and (m if way[0] else n) <= WIDEST_ROW))
+    if ways[0] == (False, True) and _are_many_windows(s, kernel.operands(first)[0].buffer):
+        ways.remove((False, False))
     swapped, fused = s.choose("swapped and fused", ways) if ways[1:] else ways[0]
     if swapped:
         grid = (*kernel.grid[:-2], kernel.columns, kernel.rows)
         kernel = replace(kernel, grid=grid, mmas=tuple(x.with_operands_swapped() for x in kernel.mmas))
     return replace(kernel, fused=kernel.operands(kernel.mmas[0])[0].buffer if fused else None)
+
+
+def _are_many_windows(s: Schedule, operand: str) -> bool:
+    """Whether an operand would be stored element by element, at many times the size of the thin image behind it."""
+    reads = [x for x in s.program.operations[operand].reads if has_scattered_rows(x)]
+    return any(stored_bytes(s.program, operand) > _MOST_GROWTH * stored_bytes(s.program, x.buffer) for x in reads)
 
 
 def _can_fuse(s: Schedule, kernel: Kernel, operand: str) -> bool:
