@@ -40,7 +40,15 @@ setup(
     ],
     extras_require={
         "dask": ["distributed"],
-        "dev": ["distributed", "mypy==2.5.0", "pytest", "pytest-xdist", "ruff==0.17.8", "setuptools>=70.1"],
+        "dev": [
+            "distributed",
+            "expecttest",
+            "mypy==2.5.0",
+            "pytest",
+            "pytest-xdist",
+            "ruff==0.17.8",
+            "setuptools>=70.1",
+        ],
     },
     entry_points={
         "console_scripts": ["tilesched = tilesched.autotune.cli.main:main"],

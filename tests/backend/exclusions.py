@@ -1,4 +1,13 @@
-"""The OpInfos that are compared with eager PyTorch in part only, each with the reason."""
+"""The OpInfo samples that are not compared with eager PyTorch, or only in part, each with the reason."""
+
+import torch
 
 UNDEFINED_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 """Their results are uninitialised memory, so all but the values is compared."""
+
+
+def reason_to_exclude(name, tensors):
+    if "batch_norm" in name and tensors[0].dtype == torch.bfloat16 and tensors[0].numel() == 2:
+        # The true gradient is about 0. Eager's is not, and PyTorch's own run of the decomposition gives ours.
+        return "the gradient of a batch norm of two values is only the rounding of its statistics to bfloat16"
+    return None

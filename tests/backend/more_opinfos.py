@@ -23,7 +23,14 @@ def _opinfo(name, function, *shapes, dtypes=_FLOATS, has_gradient=False, **bound
 
 def _with_numbers(x):
     shifted = x << 2, x >> 1, torch.bitwise_left_shift(x, 3), torch.bitwise_right_shift(x, 2)
-    return *shifted, x | 5, x ^ -3, x & 6, aten.div.Scalar_mode(x, -4, rounding_mode="trunc"), torch.remainder(-7, x | 1)
+    return (
+        *shifted,
+        x | 5,
+        x ^ -3,
+        x & 6,
+        aten.div.Scalar_mode(x, -4, rounding_mode="trunc"),
+        torch.remainder(-7, x | 1),
+    )
 
 
 def _primitives(x):

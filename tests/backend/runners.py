@@ -25,7 +25,8 @@ class Built(Declared):
 
         program, kernels = compiled(graph, switches, Options())
         self.programs.append(program)
-        assert not (failed := [x for x in program.fallbacks if "does not compile" in x.reason]), failed[0]
+        for fallback in program.fallbacks:
+            assert not fallback.reason.startswith(("it does not compile", "the backend failed")), fallback
         return Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})
 
 
@@ -44,3 +45,6 @@ class Emulated(Declared):
             return _updating(operator.signature, inputs, results)
 
         return run
+
+
+RUNNERS = {"declarations": Declared, "schedules": Scheduled, "emulator": Emulated, "kernels": Built}
