@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ _LIBRARY.define(f"attention({_OPERANDS}, int[] order) -> (Tensor, Tensor, Tensor
 _LIBRARY.define(
     f"attention_backward(Tensor seed, Tensor result, Tensor lse, Tensor factor, {_OPERANDS}, bool[] wanted) -> Tensor[]"
 )
+_LIBRARY.define(
+    "written_attention(Tensor q, Tensor k, Tensor v, Tensor[] biases, Tensor[] masks, bool[] keeps, float fill, "
+    "float scale, bool is_transposed, ScalarType dtype) -> Tensor"
+)
+WRITTEN_ATTENTION = torch.ops.tilesched.written_attention.default
 ATTENTION, ATTENTION_BACKWARD = torch.ops.tilesched.attention.default, torch.ops.tilesched.attention_backward.default
 """A score is scaled, gets `bias` added, and is `fill` where `keep` is false. The result lies in memory in `order`."""
 
@@ -87,26 +93,37 @@ torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_LIBRARY)
 torch.library.register_autograd(ATTENTION, _differentiate, setup_context=_save, lib=_LIBRARY)
 
 
-def attention(
-    q: Any, k: Any, v: Any, bias: Any, keep: Any, fill: float, causal: bool, scale: float, order: Sequence[int] | None
-) -> Any:
-    """The operator, for any number of batch dimensions, which broadcast. K and V may have fewer heads than Q."""
-    if q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]:
-        if k.shape[1] == v.shape[1]:
-            return ATTENTION(q, k, v, bias, keep, fill, causal, scale, order or range(4))[0]
-    if min(x.dim() for x in (q, k, v)) > 2:
-        k, v = (
-            x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if 1 < x.shape[-3] < q.shape[-3] else x for x in (k, v)
-        )
-    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+def _attention(q: Any, k: Any, v: Any, bias: Any, keep: Any, *options: Any, order: Sequence[int]) -> tuple[Any, Any]:
+    """The result and the log-sum-exp, for any batch dimensions, which broadcast. K and V may have fewer heads."""
+    is_regular = q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0]
+    if is_regular and q.shape[1] >= k.shape[1] == v.shape[1]:
+        return ATTENTION(q, k, v, bias, keep, *options, order)[:2]  # type: ignore[no-any-return]
+
+    def repeated(x: Any) -> Any:
+        is_grouped = min(q.dim(), x.dim()) > 2 and 1 < x.shape[-3] < q.shape[-3]
+        return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if is_grouped else x
 
     def folded(x: Any) -> Any:
-        rows = x.shape[-2:] if x.dim() > 1 else (1, *x.shape)
-        return x.expand(*batch, *rows).reshape(-1, *batch[-1:] or (1,), *rows)
+        matrix = (1, 1, *x.shape)[-2:]
+        return x.expand(*batch, *matrix).reshape(-1, *batch[-1:] or (1,), *matrix)
 
-    q, k, v, bias, keep = (None if x is None else folded(x) for x in (q, k, v, bias, keep))
-    result = ATTENTION(q, k, v, bias, keep, fill, causal, scale, range(4))[0]
-    return result.view(*batch, *result.shape[2:])
+    k, v = repeated(k), repeated(v)
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+    result, lse, _ = ATTENTION(*(None if x is None else folded(x) for x in (q, k, v, bias, keep)), *options, range(4))
+    return result.view(*batch, *result.shape[2:]), lse.view(*batch, lse.shape[2])
+
+
+def _written(q: Any, k: Any, v: Any, biases: Sequence[Any], masks: Sequence[Any], *options: Any) -> Any:
+    """A row without keys is NaN here, as in a softmax."""
+    keeps, fill, scale, is_transposed, dtype = options
+    kept = [mask if keep else ~mask for mask, keep in zip(masks, keeps, strict=True)]
+    bias, keep = sum(biases[1:], biases[0]) if biases else None, reduce(torch.logical_and, kept) if kept else None
+    q, k, v = (x.to(dtype) for x in (q, k.mT if is_transposed else k, v))
+    result, lse = _attention(q, k, v, bias, keep, fill, False, scale, order=(0, 2, 1, 3))
+    return result.masked_fill(lse[..., None] == math.inf, math.nan).contiguous()
+
+
+_LIBRARY.impl("written_attention", _written, "CompositeImplicitAutograd")
 
 
 def _eager_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int]:
@@ -132,12 +149,12 @@ def _sdpa(*arguments: Any, **keywords: Any) -> Any:
         return _SDPA._op_dk(_COMPOSITE, *arguments, **keywords)
     bias, keep = (None, mask) if mask is not None and mask.dtype == torch.bool else (mask, None)
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else float(scale)
-    return attention(q, k, v, bias, keep, -math.inf, causal, scale, _eager_order(arguments, keywords))
+    return _attention(q, k, v, bias, keep, -math.inf, causal, scale, order=_eager_order(arguments, keywords))[0]
 
 
 @contextmanager
 def keeping_attention_whole() -> Iterator[None]:
-    """While a graph is traced, `scaled_dot_product_attention` decomposes to this operator. Eager calls are unaffected."""
+    """While a graph is traced, `scaled_dot_product_attention` decomposes to this operator. Eager calls never do."""
     before = dict(_SDPA.py_kernels)
     _SDPA.py_kernels[_COMPOSITE] = _sdpa
     _SDPA._dispatch_cache.clear()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -21,7 +22,7 @@ from tilesched.autotune.measure.warm_up import warm_up
 from tilesched.autotune.measure.worker import Worker
 from tilesched.codegen import cache as compile_cache
 from tilesched.codegen import nvrtc
-from tilesched.errors import TileschedError
+from tilesched.errors import CompileError, TileschedError
 from tilesched.frontend.operator import Operator
 from tilesched.runtime.bundle import LoadedKernel
 from tilesched.runtime.plan import Plan
@@ -44,6 +45,8 @@ def build_all(launches: Sequence[Launch], target: Target, options: Options) -> d
     missing = sorted(
         (name for name, plan in plans.items() if plan is None), key=lambda x: -_effort(distinct[x].operator)
     )
+    if missing and not find_spec("tvm"):
+        raise CompileError("Building kernels needs TVM, which is not installed. Install it, or give the option bundle.")
     requests = {name: (keys[name], distinct[name].operator, target.name, log, distinct[name].hints) for name in missing}
     plans.update(_POOL.build(requests))
     return {

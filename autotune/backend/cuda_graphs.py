@@ -1,10 +1,11 @@
 """Replay a program as a CUDA graph.
 
-Parameters, buffers and the inputs that it changes are used where they are, and a graph is captured for each set of their
-addresses. Other inputs are copied in and the results are copied out, so a result stays valid after the next call.
+Parameters, buffers and the inputs that it changes are used where they are, so each set of their addresses gets a graph.
+Other inputs are copied in and the results are copied out, so a result stays valid after the next call.
 """
 
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,40 @@ _MOST_GRAPHS = 16
 _BYTES_FOR_A_STEP = 2**22  # copying these takes about as long as the gap between two launches that a graph closes
 
 
-def can_be_captured(program: Program) -> bool:
-    """Whether all its work is on one GPU, and the host waits for none of it."""
-    for step in (step for step in program.steps if isinstance(step, Eager)):
-        is_elsewhere = any(x.device != program.device for x in nodes.tensors_of(step.node))
-        if is_elsewhere or (step.node.op == "call_function" and (step.binds or nodes.waits_for_the_gpu(step.node))):
-            return False
-    return program.device.type == "cuda" and bool(program.launches)
+@dataclass(frozen=True)
+class ReplayPlan:
+    """The positions of a program's inputs, by what a replay does with them."""
+
+    fixed: list[int]
+    copied: list[int]
+    numbers: list[int]
+
+    @classmethod
+    def of(cls, program: Program) -> "ReplayPlan | None":
+        """None unless all the program's work is on one GPU, and the host waits for none of it."""
+        eager = [step for step in program.steps if isinstance(step, Eager)]
+        for step in eager:
+            is_elsewhere = any(x.device != program.device for x in nodes.tensors_of(step.node))
+            waits = step.node.op == "call_function" and (step.binds or nodes.waits_for_the_gpu(step.node))
+            if is_elsewhere or waits:
+                return None
+        fixed = _static_inputs(program.inputs) | {x for step in program.launches for x in step.updated.values()}
+        fixed |= {step.reads[0] for step in program.steps if isinstance(step, CopyBack)}
+        fixed |= {step.reads[0] for step in eager if nodes.is_mutation(step.node)}
+        plan = cls([], [], [])
+        for n, node in enumerate(program.module.graph.find_nodes(op="placeholder")):
+            is_tensor = isinstance(nodes.example(node), torch.Tensor)
+            (plan.numbers if not is_tensor else plan.fixed if node.name in fixed else plan.copied).append(n)
+        return plan if program.launches else None
+
+
+def _static_inputs(names: Sequence[str]) -> set[str]:
+    """Parameters, buffers and what `mark_static_address` names. A backward pass knows them by their forward names."""
+    context = torch._guards.TracingContext.try_get()
+    static = context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+    if any(name.startswith("tangents") for name in names):
+        return {f"primals_{index + 1}" for index in static}
+    return {name for index, name in enumerate(names) if index in static}
 
 
 @dataclass
@@ -37,21 +65,11 @@ class _Captured:
 
 
 class Replaying:
-    """Like an `Executor`. `static` has the inputs whose addresses PyTorch expects not to change."""
+    """Called like an `Executor`."""
 
-    def __init__(self, executor: Executor, static: Collection[int]) -> None:
-        program, self.executor = executor.program, executor
-        examples = [nodes.example(x) for x in program.module.graph.find_nodes(op="placeholder")]
-        changed = {buffer for step in program.launches for buffer in step.updated.values()}
-        changed |= {
-            x.reads[0]
-            for x in program.steps
-            if isinstance(x, CopyBack) or (isinstance(x, Eager) and nodes.is_mutation(x.node))
-        }
-        tensors = [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor)]
-        self.fixed = [n for n in tensors if n in static or program.inputs[n] in changed]
-        self.copied = [n for n in tensors if n not in self.fixed]
-        self.numbers = [n for n, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
+    def __init__(self, executor: Executor, plan: ReplayPlan) -> None:
+        program, self.executor, self.lock = executor.program, executor, threading.Lock()
+        self.fixed, self.copied, self.numbers = plan.fixed, plan.copied, plan.numbers
         self.graphs: dict[object, _Captured | None] = {}
         """None where replaying would not pay."""
         self.seen: dict[object, int] = {}
@@ -61,9 +79,14 @@ class Replaying:
         )
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        key = (*[inputs[n].data_ptr() for n in self.fixed], *[inputs[n] for n in self.numbers])
         if torch.cuda.is_current_stream_capturing():
             return self.executor(inputs)
+        stream = torch._C._cuda_getCurrentRawStream(self.executor.program.device.index)
+        with self.lock:
+            addresses = [inputs[n].data_ptr() for n in self.fixed]
+            return self._run((stream, *addresses, *[inputs[n] for n in self.numbers]), inputs)
+
+    def _run(self, key: object, inputs: list[Any]) -> list[Any]:
         if key not in self.graphs:
             if key not in self.seen:  # the first call loads the kernels, and most sizes never come again
                 return self._first(key, inputs)
@@ -97,7 +120,8 @@ class Replaying:
             for n in self.copied:
                 own[n] = torch.empty_like(_span(inputs[n])).as_strided(inputs[n].shape, inputs[n].stride())
         with torch.cuda.device(self.executor.program.device):
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 outputs = self.executor(list(own))
         places = {own[n].untyped_storage().data_ptr(): n for n in (*self.fixed, *self.copied)}
         tensors = {n: x for n, x in enumerate(outputs) if isinstance(x, torch.Tensor)}

@@ -7,24 +7,28 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from tilesched.arch.target import Target, target_of
 from tilesched.autotune.backend.aten.table import Switches
-from tilesched.autotune.backend.capture import capture
-from tilesched.autotune.backend.cuda_graphs import Replaying, can_be_captured
+from tilesched.autotune.backend.caching import Compiled, Function, Lowered, caching
+from tilesched.autotune.backend.capture import trace, unwatched
+from tilesched.autotune.backend.cuda_graphs import Replaying, ReplayPlan
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.nodes import main_device
 from tilesched.autotune.backend.options import Options
 from tilesched.autotune.backend.ordering import program_of
 from tilesched.autotune.backend.program import Program
 from tilesched.autotune.backend.running import interpreting, launching, schedule_of
-from tilesched.errors import BundleError, TileschedWarning
+from tilesched.errors import BundleError, CompileError, TileschedWarning
 from tilesched.runtime import container
 from tilesched.runtime.bundle import Bundle, export, load
 from tilesched.runtime.kernel import Kernel
 from tilesched.schedule.targets import resolve_target
 
+_REFUSED = "it does not compile"
 _EXPORTED: dict[str, dict[str, Kernel]] = {}
 """The kernels that this process has written to each bundle. A model may be several graphs."""
 
@@ -36,24 +40,51 @@ def backend(
     chosen = Options.of(mode, options)
     if chosen.export is not None:
         container.check_destination(chosen.export)
-    return capture(module, inputs, partial(_compile, chosen, Switches.now()))  # type: ignore[no-any-return]
+    switches = Switches.now()
+    compiler = SerializableAOTDispatchCompiler(Compiled, lambda graph, _: _compile(graph, switches, chosen))
+    with caching((switches, chosen.target, chosen.interpret), partial(_load, chosen)):
+        return trace(module, inputs, compiler)  # type: ignore[no-any-return]
 
 
-def _compile(options: Options, switches: Switches, module: GraphModule) -> Callable[..., Any] | None:
+def _compile(module: GraphModule, switches: Switches, options: Options) -> Compiled:
     device = main_device(module.graph)
     if device.type != "cuda" and not options.interpret:
         message = f"PyTorch runs a graph whose tensors are all on {device}. Use a GPU, or the option interpret."
         warnings.warn(message, TileschedWarning, stacklevel=2)
-        return None
+        return Compiled(make_boxed_func(module.forward), None)
     program, kernels = compiled(module, switches, options)
+    lowered = Lowered(program, ReplayPlan.of(program))
+    is_whole = not any(x.reason.startswith(_REFUSED) for x in program.fallbacks)  # else each process should warn
+    return Compiled(_function(lowered, kernels, options), lowered if is_whole else None)
+
+
+def _load(options: Options, lowered: Lowered) -> Function:
+    built = _kernels(lowered.program, options)
+    for name, reason in ((name, x) for name, x in built.items() if isinstance(x, str)):
+        raise CompileError(f"{name} has compiled before, and now does not: {reason}")
+    return _function(lowered, {name: x for name, x in built.items() if isinstance(x, Kernel)}, options)
+
+
+def _function(lowered: Lowered, kernels: Mapping[str, Kernel], options: Options) -> Function:
+    program = lowered.program
     if options.export is not None and kernels:
         (written := _EXPORTED.setdefault(os.path.realpath(options.export), {})).update(kernels)
         export(written, options.export)
     if options.interpret:
         operators = {launch.kernel_name: launch.operator for launch in program.launches}
-        return Executor(program, {name: interpreting(schedule_of(operators[name], x)) for name, x in kernels.items()})
+        schedules = {name: schedule_of(operators[name], kernel) for name, kernel in kernels.items()}
+        return unwatched(Executor(program, {name: interpreting(x) for name, x in schedules.items()}))
     executor = Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})
-    return Replaying(executor, _static_inputs(module)) if options.cuda_graphs and can_be_captured(program) else executor
+    return unwatched(Replaying(executor, lowered.replay) if options.cuda_graphs and lowered.replay else executor)
+
+
+def _kernels(program: Program, options: Options) -> Mapping[str, Kernel | str]:
+    """By name, or why there is none."""
+    if options.bundle is not None:
+        return _from_bundle(program, options)
+    from tilesched.autotune.backend.building import build_all
+
+    return build_all(program.launches, _target(program.device, options), options) if program.launches else {}
 
 
 def compiled(module: GraphModule, switches: Switches, options: Options) -> tuple[Program, dict[str, Kernel]]:
@@ -61,22 +92,16 @@ def compiled(module: GraphModule, switches: Switches, options: Options) -> tuple
     refused: dict[int, str] = {}
     while True:
         program = program_of(module, switches, refused)
-        if options.bundle is not None:
-            return program, _from_bundle(program, options)
-        from tilesched.autotune.backend.building import build_all
-
-        built = build_all(program.launches, _target(program.device, options), options) if program.launches else {}
+        built = _kernels(program, options)
         failed = [(x, reason) for x in program.launches if isinstance(reason := built[x.kernel_name], str)]
         if not failed:
             return program, {name: x for name, x in built.items() if isinstance(x, Kernel)}
         for name, reason in {launch.operator.name: reason for launch, reason in failed}.items():
             warnings.warn(f"PyTorch runs {name}, which does not compile: {reason}", TileschedWarning, stacklevel=2)
-        more = {position: f"it does not compile: {reason}" for x, reason in failed for position in x.origins}
-        refused = (
-            more | refused
-            if more.keys() - refused.keys()
-            else dict.fromkeys(range(len(module.graph.nodes)), failed[0][1])
-        )
+        more = {position: f"{_REFUSED}: {reason}" for x, reason in failed for position in x.origins}
+        if more.keys() <= refused.keys():
+            more = dict.fromkeys(range(len(module.graph.nodes)), next(iter(more.values())))
+        refused = more | refused
 
 
 def _target(device: torch.device, options: Options) -> Target:
@@ -100,13 +125,3 @@ def _from_bundle(program: Program, options: Options) -> dict[str, Kernel]:
         )
     with torch.cuda.device(program.device if program.device.type == "cuda" else -1):
         return {launch.kernel_name: bundle[launch.kernel_name] for launch in program.launches}
-
-
-def _static_inputs(module: GraphModule) -> set[int]:
-    """Parameters, buffers and what `mark_static_address` names. A backward pass gets those under their forward names."""
-    context = torch._guards.TracingContext.try_get()
-    static = set(context.fw_metadata.static_input_indices) if context and context.fw_metadata else set()
-    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
-    if not any(name.startswith("tangents") for name in names):
-        return static
-    return {n for n, name in enumerate(names) if name in {f"primals_{index + 1}" for index in static}}

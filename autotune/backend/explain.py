@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def explain(
     torch._dynamo.reset()
     try:
         with torch.set_grad_enabled(backward), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-            torch.compile(model, backend=lambda *graph: capture(*graph, record), dynamic=dynamic)(*inputs, **keywords)
+            torch.compile(model, backend=partial(capture, compiler=record), dynamic=dynamic)(*inputs, **keywords)
     finally:
         torch._dynamo.reset()
     return found

@@ -28,7 +28,7 @@ def directory() -> Path:
 
 
 @cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     """A digest of the compiler's own source, so that no entry outlives the code that made it."""
     digest, root = hashlib.sha256(), Path(__file__).parent.parent
     for path in sorted(root.rglob("*.py")):
@@ -38,7 +38,7 @@ def _compiler_digest() -> str:
 
 
 def _path(key: object) -> Path:
-    return directory() / f"{hashlib.sha256(json.dumps([_compiler_digest(), key]).encode()).hexdigest()[:32]}.json"
+    return directory() / f"{hashlib.sha256(json.dumps([compiler_digest(), key]).encode()).hexdigest()[:32]}.json"
 
 
 def lookup(key: object) -> Any:
