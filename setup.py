@@ -42,7 +42,7 @@ setup(
         "dask": ["distributed"],
         "dev": [
             "distributed",
-            "expecttest",
+            "expecttest",  # PyTorch's OpInfos import it
             "mypy==2.5.0",
             "pytest",
             "pytest-xdist",

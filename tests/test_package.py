@@ -24,7 +24,7 @@ LAYERS = [
 ]
 LAYERS += ["autotune"]
 PARTS = {
-    "autotune": "files terminal log workloads cost_model validate measure search api report models cli".split(),
+    "autotune": "files terminal log workloads cost_model validate measure search api report models cli backend".split(),
     "schedules": ["ops"],
 }
 """The first parts of a layer, each of which imports only itself and those before it."""

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilesched.autotune.backend.attention_op import keeping_attention_whole
 from tilesched.autotune.backend.decompositions import decompositions
 from tilesched.autotune.backend.saving import partition
+from tilesched.autotune.backend.upsampling import upsampling_by_repetition
 from tilesched.autotune.backend.written_attention import fuse_written_attention
 
 
@@ -50,3 +51,5 @@ def unwatched(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+    with keeping_attention_whole(), upsampling_by_repetition():
+        return trace(module, inputs)

@@ -55,10 +55,14 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 
 
 def _replication_pad_backward(seed: Any, x: Any, padding: list[Any]) -> Any:
-    for n, before in enumerate(padding[::2]):
-        d = x.dim() - 1 - n
-        sources = (torch.arange(seed.shape[d], device=x.device) - before).clamp(0, x.shape[d] - 1)
-        seed = seed.new_zeros([*seed.shape[:d], *x.shape[d:]]).index_add(d, sources, seed)
+    if not all(isinstance(n, int) and n >= 0 for n in padding):
+        return NotImplemented
+    for n, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        d, extent = -1 - n, x.shape[-1 - n]
+        front, seed, back = seed.split([before, extent, after], d)
+        positions = torch.arange(extent, device=x.device).view(-1, *[1] * n)
+        for margin, edge, width in ((front, 0, before), (back, extent - 1, after)):
+            seed = seed + torch.where(positions == edge, margin.sum(d, keepdim=True), 0) if width else seed
     return seed
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import make_tensor
 from torch.testing._internal.common_dtype import _dispatch_dtypes
@@ -23,19 +24,19 @@ def _opinfo(name, function, *shapes, dtypes=_FLOATS, has_gradient=False, **bound
 
 def _with_numbers(x):
     shifted = x << 2, x >> 1, torch.bitwise_left_shift(x, 3), torch.bitwise_right_shift(x, 2)
-    return (
-        *shifted,
-        x | 5,
-        x ^ -3,
-        x & 6,
-        aten.div.Scalar_mode(x, -4, rounding_mode="trunc"),
-        torch.remainder(-7, x | 1),
-    )
+    divided = aten.div.Scalar_mode(x, -4, rounding_mode="trunc"), torch.remainder(-7, x | 1)
+    return *shifted, *divided, x | 5, x ^ -3, x & 6
 
 
 def _primitives(x):
     ramp = prims.iota(5, start=3, step=-2, dtype=torch.int32, device=x.device, requires_grad=False)
     return ramp, prims.rev(x, [1]), prims.sum(x, [0]), prims.var(x, [1], 0)
+
+
+def _upsampled(x):
+    last = x.contiguous(memory_format=torch.channels_last)
+    images = F.interpolate(x, scale_factor=(3, 2)), F.interpolate(last, (6, 35)), F.interpolate(x, scale_factor=1)
+    return *images, F.interpolate(x[0], scale_factor=7), F.interpolate(x[None], scale_factor=2)
 
 
 def _int_mm(a, b):
@@ -53,8 +54,8 @@ def _scaled_mm(a, b, scales, bias):
 
 def _scaled_mm_by_rows(a, b, first, second):
     first, second = (x.float().abs() / 1000 for x in (first, second))
-    recipe = torch.nn.functional.ScalingType.RowWise
-    return torch.nn.functional.scaled_mm(_float8(a), _float8(b).t(), first, recipe, second, recipe)
+    recipe = F.ScalingType.RowWise
+    return F.scaled_mm(_float8(a), _float8(b).t(), first, recipe, second, recipe)
 
 
 def _flex(mask, q, k, v):
@@ -81,5 +82,6 @@ def more_opinfos():
         _opinfo("int_mm", _int_mm, (32, 16), (24, 16), dtypes=(torch.int64,)),
         _opinfo("scaled_mm", _scaled_mm, (16, 32), (48, 32), (2,), (48,)),
         _opinfo("scaled_mm_by_rows", _scaled_mm_by_rows, (16, 32), (48, 32), (16, 1), (1, 48)),
+        _opinfo("upsampled", _upsampled, (2, 4, 3, 5), has_gradient=True),
         flex,
     ]

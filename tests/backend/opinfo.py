@@ -86,13 +86,11 @@ def main():
     random.Random(given.seed).shuffle(names)
     runner = given.run or ("kernels" if given.device == "cuda" else "declarations")
     deadline = time.time() + given.seconds
-    settings = Settings(
-        given.samples, given.seed, tuple(given.dtypes), given.device, runner, deadline, given.tracebacks
-    )
+    settings = Settings(given.samples, given.seed, given.dtypes, given.device, runner, deadline, given.tracebacks)
     for tally in _tallies(names[: given.count], settings, given.processes):
         total.add(tally)
         for failure in tally.failures:
-            print("FAILED", failure, flush=True)
+            print("FAILED", failure, file=sys.stderr, flush=True)
     _report(total, given)
     return bool(total.failures)
 

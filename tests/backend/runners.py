@@ -3,7 +3,7 @@
 from tests.backend.support import Declared
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.options import Options
-from tilesched.autotune.backend.running import _updating, from_numpy, interpreting, launching, to_numpy
+from tilesched.autotune.backend.running import _updating, from_numpy, interpreting, launching, schedule_of, to_numpy
 
 
 class Scheduled(Declared):
@@ -18,7 +18,7 @@ class Scheduled(Declared):
 
 
 class Built(Declared):
-    """Builds and launches kernels. An operator that does not compile is a failure here, and no fallback."""
+    """Builds kernels, and launches them on a GPU. An operator that does not compile is a failure here."""
 
     def executor(self, graph, switches):
         from tilesched.autotune.backend.entry import compiled
@@ -27,6 +27,9 @@ class Built(Declared):
         self.programs.append(program)
         for fallback in program.fallbacks:
             assert not fallback.reason.startswith(("it does not compile", "the backend failed")), fallback
+        if program.device.type != "cuda":
+            schedules = {x.kernel_name: schedule_of(x.operator, kernels[x.kernel_name]) for x in program.launches}
+            return Executor(program, {name: interpreting(schedule) for name, schedule in schedules.items()})
         return Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})
 
 

@@ -7,6 +7,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -37,7 +38,7 @@ class Settings:
     samples: int | None
     """The most for each OpInfo and dtype."""
     seed: int
-    dtypes: tuple[str, ...]
+    dtypes: Sequence[str]
     device: str
     runner: str
     deadline: float
@@ -85,6 +86,7 @@ def _calls(op, dtype, settings):
     rng.shuffle(forms)
     for lap, (turn, (n, sample)) in itertools.product(range(len(forms)), enumerate(samples)):
         form = forms[(turn + lap) % len(forms)]
+        sample = exclusions.conditioned(op.name, sample)
         is_strided = all(x.layout == torch.strided for x in tensors_in([sample.input, sample.args]))
         if form == "in place" and not sample.broadcasts_input:
             call = Call(op.inplace_variant, sample)

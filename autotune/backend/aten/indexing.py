@@ -27,6 +27,7 @@ from tilesched.ir.rewrite import loads
 
 Coordinates = Callable[[list[Expr]], Sequence[Expr]]
 """From the indices of the gathered or scattered elements to their places in the indexed tensor."""
+_MOST_COMPARED = 2**24  # pairs of a place and a term
 _COMBINERS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
 
 
@@ -97,8 +98,11 @@ class _Scatter:
         for place, index, extent in zip(places, own, x.shape, strict=True):
             if isinstance(place, Var) and place in sources and place not in shared and extent_of(place) is extent:
                 shared[place] = index
-        self.is_hit = substituted(all_of(map(equal, places, own)), shared)
         self.terms = [var for var in sources if var not in shared and extent_of(var) is not ONE]
+        if not loads(*places) and c.builder.points([*self.x.axes, *self.terms]) > _MOST_COMPARED:
+            stored = (c.builder.store(Value(tuple(sources), e, "int64")).expr if e.children else e for e in places)
+            places = list(stored)  # the planner scatters only by indices in memory
+        self.is_hit = substituted(all_of(map(equal, places, own)), shared)
         self.source_indices = [substituted(index, shared) for index in indices_of(sources)]
 
     def _term(self, source: Value) -> Expr:
