@@ -8,25 +8,26 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from tests.backend.support import TOLERANCES, assert_same_layout, copies_of, is_close, sharing, tensors_in
+from tests.backend.support import TOLERANCES, as_graph, assert_same_layout, copies_of, is_close, sharing, tensors_in
+
+_ATTENTION_NOISE = 5e-5  # the absolute tolerance in float32 that its OpInfo asks for
 
 
-class Call(torch.nn.Module):
-    """`function` on a sample, as a module whose arguments are the sample's tensors and whose result is flat."""
+class Call:
+    """`function` on a sample, as a function of the sample's tensors, whose result is flat."""
 
     def __init__(self, function, sample):
-        super().__init__()
         leaves, spec = tree_flatten(([sample.input, *sample.args], sample.kwargs))
 
-        def call(*given):
+        def through(own, *given):
             given = iter(given)
             arguments, keywords = tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], spec)
-            return tree_leaves(function(*arguments, **keywords))
+            return tree_leaves(own(*arguments, **keywords))
 
-        self.call, self.tensors = call, tensors_in(leaves)
+        self.function, self.through, self.tensors = function, through, tensors_in(leaves)
 
-    def forward(self, *given):
-        return self.call(*given)
+    def __call__(self, *given):
+        return self.through(self.function, *given)
 
 
 @dataclass
@@ -59,18 +60,21 @@ def compiled(call, backend, is_dynamic):
     """`call` through AOTAutograd. Like Dynamo, this passes each symbol of a size or a stride as an argument."""
     examples = copies_of(call.tensors)
     if not is_dynamic:
-        return backend(call, examples)
+        return backend(as_graph(call, len(examples)), examples)
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(x, static_shapes=False) for x in examples]
     numbers = [n for x in fakes for n in (*x.shape, *x.stride(), x.storage_offset()) if isinstance(n, torch.SymInt)]
     symbols = list({n.node.expr: n for n in numbers if n.node.expr.is_Symbol}.values())
-    module = torch.nn.Module()
-    module.forward = lambda *given: call(*given[len(symbols) :])
+    module = as_graph(lambda *given: call(*given[len(symbols) :]), len(symbols) + len(fakes))
     function = backend(module, [*symbols, *fakes])
     return lambda *given: function(*(n.node.hint for n in symbols), *given)
 
 
-def _assert_values(found, expected, wide, tolerance):
+def _error(x, wide):
+    return (x.detach().cpu() - wide).abs().nan_to_num(0, 0).max()
+
+
+def _assert_values(found, expected, wide, fused, tolerance):
     """A float may be near eager's result or near that in float64, or no further from the latter than eager's is."""
     if expected.layout != torch.strided:
         found, expected, wide = found.to_dense(), expected.to_dense(), None
@@ -83,16 +87,18 @@ def _assert_values(found, expected, wide, tolerance):
         good = is_close(found, expected, tolerance := max(tolerance, TOLERANCES[expected.dtype]))
         if not good.all() and wide is not None and wide.shape == expected.shape:
             wide = wide.detach().cpu()
-            errors = (expected - wide).abs().nan_to_num(0, 0)
-            good |= is_close(found, wide, tolerance) | ((found - wide).abs() <= errors.max())
+            allowed = _error(expected, wide)
+            if torch.is_tensor(fused):
+                allowed = max(allowed, 2 * _error(fused, wide), _ATTENTION_NOISE)
+            good |= is_close(found, wide, tolerance) | ((found - wide).abs() <= allowed)
     assert good.all(), (
         f"values: {(~good).sum()} of {good.numel()} differ, such as {found[~good][0].item()} "
         f"for {expected[~good][0].item()}"
     )
 
 
-def assert_same(found, expected, wide, compares_values=True):
-    """Values, dtypes, shapes, strides and aliasing, of results, inputs and gradients. `wide` may be None."""
+def assert_same(found, expected, wide, fused=None, compares_values=True):
+    """Values, dtypes, shapes, strides and aliasing, of results, inputs and gradients."""
     tolerance = max((TOLERANCES.get(x.dtype, 0) for x in expected.inputs), default=0)
     for kind in ("results", "inputs", "gradients"):
         own, wanted = getattr(found, kind), getattr(expected, kind)
@@ -108,7 +114,7 @@ def assert_same(found, expected, wide, compares_values=True):
                     assert_same_layout(*(x if is_laid_out else x.contiguous() for x in (a, b)))
                     assert a.requires_grad == b.requires_grad, f"requires_grad is {a.requires_grad}"
                     if compares_values:
-                        _assert_values(a, b, wide and getattr(wide, kind)[n], tolerance)
+                        _assert_values(a, b, *(x and getattr(x, kind)[n] for x in (wide, fused)), tolerance)
             except AssertionError as error:
                 raise AssertionError(f"{kind}[{n}]: {error}") from None
     own, wanted = (sharing(tensors_in([x.inputs, x.results])) for x in (found, expected))

@@ -6,20 +6,22 @@ UNDEFINED_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "n
 """Their results are uninitialised memory, so all but the values is compared."""
 
 
-def conditioned(name, sample):
-    """Attention's samples are shrunk from 9 to below 3, since those saturate the softmax.
+def _flash_attention(q, k, v, attn_mask=None, enable_gqa=False, **options):
+    """With four dimensions, no broadcasting and no gradient for the mask, PyTorch takes its fused kernel."""
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+    q, k, v = (x.expand(*batch, -1, -1).reshape(-1, batch[-1], *x.shape[-2:]).contiguous() for x in (q, k, v))
+    mask = None if attn_mask is None else attn_mask.detach()
+    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options)
+    return result.reshape(*batch, *result.shape[2:])
 
-    Like FlashAttention's, the backward pass subtracts `seed . result`, with the rounded result. Where one key has all
-    the weight, that rounding is all that is left of the gradient.
-    """
-    if name != "nn.functional.scaled_dot_product_attention":
-        return sample
 
-    def shrunk(x):
-        is_float = torch.is_tensor(x) and x.is_floating_point()
-        return (x / 4).requires_grad_(x.requires_grad) if is_float else x
+FUSED = {"nn.functional.scaled_dot_product_attention": _flash_attention}
+"""PyTorch's fused forms of operators that eager PyTorch computes unfused, in float32, for most samples.
 
-    return sample.transform(shrunk)
+A fused backward pass subtracts `seed . result` with the rounded result, so twice its error is allowed.
+"""
 
 
 def reason_to_exclude(name, tensors):

@@ -86,7 +86,6 @@ def _calls(op, dtype, settings):
     rng.shuffle(forms)
     for lap, (turn, (n, sample)) in itertools.product(range(len(forms)), enumerate(samples)):
         form = forms[(turn + lap) % len(forms)]
-        sample = exclusions.conditioned(op.name, sample)
         is_strided = all(x.layout == torch.strided for x in tensors_in([sample.input, sample.args]))
         if form == "in place" and not sample.broadcasts_input:
             call = Call(op.inplace_variant, sample)
@@ -132,10 +131,13 @@ def _try(op, call, form, settings, tally):
         tally.counts[REJECTED] += 1
         return None
     wide, _ = _attempt(run, call, call.tensors, True)
+    fused = None
+    if function := exclusions.FUSED.get(op.name):
+        fused, _ = _attempt(run, partial(call.through, function), call.tensors)
 
     def check(backend):
         found = run(compiled(call, backend, form == "symbolic"), call.tensors)
-        assert_same(found, expected, wide, op.name not in exclusions.UNDEFINED_VALUES)
+        assert_same(found, expected, wide, fused, op.name not in exclusions.UNDEFINED_VALUES)
 
     backend, entries = RUNNERS[settings.runner](), set()
     with _noting_entries(entries):

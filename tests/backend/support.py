@@ -45,6 +45,17 @@ class Declared:
         return [x for program in self.programs for x in program.fallbacks]
 
 
+def as_graph(function, count):
+    """What a backend takes in place of Dynamo's graph: one call of `function`, which returns a list."""
+
+    def call(*arguments):
+        return function(*arguments)
+
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(call, tuple(graph.placeholder(f"x{n}") for n in range(count))))
+    return torch.fx.GraphModule({}, graph)
+
+
 def tensors_in(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from tests.backend.support import as_graph
 from tests.emulator.launch import lower_once
 from tests.support import by_rule
 from tilesched.autotune.backend.aten.table import Switches
@@ -12,8 +13,7 @@ from tilesched.autotune.backend.ordering import program_of
 
 def operations(function, *inputs):
     """Those of both passes, as scheduled."""
-    module, programs = torch.nn.Module(), []
-    module.forward = lambda *given: [function(*given)]
+    module, programs = as_graph(lambda *given: [function(*given)], len(inputs)), []
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         capture(module, inputs, lambda graph: programs.append(program_of(graph, Switches.now(), {})))
     assert not any(x.fallbacks for x in programs)
