@@ -36,7 +36,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], compiler: Any) -> Any:
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with keeping_attention_whole():
+    with keeping_attention_whole(), upsampling_by_repetition():
         return backend(module, inputs)
 
 
@@ -51,5 +51,3 @@ def unwatched(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
-    with keeping_attention_whole(), upsampling_by_repetition():
-        return trace(module, inputs)
