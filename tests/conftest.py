@@ -40,6 +40,7 @@ def pytest_runtest_call(item):
 def private_cache(tmp_path_factory):
     os.environ.update(toolchain.cache_folders())  # these stay: the simulator's first build takes minutes
     os.environ["TILESCHED_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("traces"))
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
