@@ -40,14 +40,17 @@ def build_all(launches: Sequence[Launch], target: Target, options: Options) -> d
         _tune(distinct, Counter(launch.kernel_name for launch in launches), target, options)
     log = None if options.log is None or not Path(options.log).expanduser().exists() else Path(options.log).expanduser()
     common = [nvrtc.version(), _chooser_digest(), target.name, log and hashlib.sha256(log.read_bytes()).hexdigest()]
-    keys = {name: [*common, x.operator.to_json(), x.hints] for name, x in distinct.items()}
+    keys = {name: [*common, x.operator.to_json(), x.hints, x.constants] for name, x in distinct.items()}
     plans: dict[str, Plan | str | None] = {name: compile_cache.lookup(key) for name, key in keys.items()}
     missing = sorted(
         (name for name, plan in plans.items() if plan is None), key=lambda x: -_effort(distinct[x].operator)
     )
     if missing and not find_spec("tvm"):
         raise CompileError("Building kernels needs TVM, which is not installed. Install it, or give the option bundle.")
-    requests = {name: (keys[name], distinct[name].operator, target.name, log, distinct[name].hints) for name in missing}
+    requests = {
+        name: (keys[name], distinct[name].operator, target.name, log, distinct[name].hints, distinct[name].constants)
+        for name in missing
+    }
     plans.update(_POOL.build(requests))
     return {
         name: LoadedKernel(plan, plan.variants[0].origin, distinct[name].operator.to_json())
@@ -70,9 +73,12 @@ def _effort(operator: Operator) -> int:
     return sum(4 if op.combiner else 1 for op in operator.program.operations.values())
 
 
-def _build(key: Any, operator: Operator, target: str, log: Path | None, sizes: Mapping[str, int]) -> Plan | str:
+def _build(
+    key: Any, operator: Operator, target: str, log: Path | None, sizes: Mapping[str, int], constants: Sequence[str]
+) -> Plan | str:
     from tilesched.autotune.api.compile import compile_from
     from tilesched.autotune.log import scan_log
+    from tilesched.codegen.build import with_constant_inputs
 
     def make() -> Plan:
         # The executor aligns what it is given, so only a symbolic stride can need the plain schedule.
@@ -80,7 +86,8 @@ def _build(key: Any, operator: Operator, target: str, log: Path | None, sizes: M
             scan_log(log) if log else [], operator, find_target(target), sizes or None, None, fallback=bool(sizes)
         )
         first, *others = kernel.plan.variants
-        return replace(kernel.plan, variants=(replace(first, origin=kernel.origin), *others))
+        plan = replace(kernel.plan, variants=(replace(first, origin=kernel.origin), *others))
+        return with_constant_inputs(plan, kernel.schedule, constants) if constants else plan
 
     try:
         return compile_cache.cached(key, make)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
-from tilesched.arch.target import Target, target_of
+from tilesched.arch.target import Target, find_target, target_of
 from tilesched.autotune.backend.aten.table import Switches
 from tilesched.autotune.backend.caching import Compiled, Function, Lowered, caching
 from tilesched.autotune.backend.capture import trace, unwatched
+from tilesched.autotune.backend.constants import with_constants
 from tilesched.autotune.backend.cuda_graphs import Replaying, ReplayPlan
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.nodes import main_device
@@ -74,8 +76,15 @@ def _function(lowered: Lowered, kernels: Mapping[str, Kernel], options: Options)
         operators = {launch.kernel_name: launch.operator for launch in program.launches}
         schedules = {name: schedule_of(operators[name], kernel) for name, kernel in kernels.items()}
         return unwatched(Executor(program, {name: interpreting(x) for name, x in schedules.items()}))
-    executor = Executor(program, {name: launching(kernel) for name, kernel in kernels.items()})
+    executor = Executor(program, {name: launching(_overlapping(kernel)) for name, kernel in kernels.items()})
     return unwatched(Replaying(executor, lowered.replay) if options.cuda_graphs and lowered.replay else executor)
+
+
+def _overlapping(kernel: Kernel) -> Kernel:
+    """One with constant inputs waits for all earlier work, which the executor does once for the whole program."""
+    (variant, *others), overlaps = kernel.plan.variants, find_target(kernel.plan.target).supports("dependent launch")
+    launches = tuple(replace(launch, overlaps=overlaps) for launch in variant.launches)
+    return Kernel(replace(kernel.plan, variants=(replace(variant, launches=launches), *others)), origin=kernel.origin)
 
 
 def _kernels(program: Program, options: Options) -> Mapping[str, Kernel | str]:
@@ -91,7 +100,7 @@ def compiled(module: GraphModule, switches: Switches, options: Options) -> tuple
     """The nodes of an operator that does not compile go back to PyTorch, and the rest is lowered again."""
     refused: dict[int, str] = {}
     while True:
-        program = program_of(module, switches, refused)
+        program = with_constants(program_of(module, switches, refused))
         built = _kernels(program, options)
         failed = [(x, reason) for x in program.launches if isinstance(reason := built[x.kernel_name], str)]
         if not failed:

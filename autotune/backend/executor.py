@@ -27,7 +27,7 @@ class Executor:
     """A function of a list of inputs, which it empties, so that each tensor is freed after its last use."""
 
     def __init__(self, program: Program, functions: Mapping[str, Function]) -> None:
-        self.program = program
+        self.program, self._loads_early = program, any(launch.constants for launch in program.launches)
         kept = {x.name for x in program.outputs if isinstance(x, Node)}
         last = {name: step for step in program.steps for name in (*_given_by(step), *step.reads)}
         dead: dict[Step, list[str]] = {step: [] for step in program.steps}
@@ -38,6 +38,8 @@ class Executor:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         buffers, values = dict(zip(self.program.inputs, inputs, strict=True)), Values()
         inputs.clear()
+        if self._loads_early:  # no kernel overlaps one of PyTorch's, so all that may write the inputs has then ended
+            torch.zeros(1, device=self.program.device)
         for action, dead in self._actions:
             action(buffers, values)
             for name in dead:

@@ -1,5 +1,6 @@
 """A lowered graph: calls of operators, between which PyTorch runs the rest."""
 
+import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -70,10 +71,13 @@ class Launch(Step):
     """The operator's symbolic extents in the call that was captured."""
     origins: frozenset[int]
     """The positions of the nodes that it computes."""
+    constants: tuple[str, ...] = ()
+    """The operator's inputs that its kernel may load before the previous kernel has ended."""
 
     @cached_property
     def kernel_name(self) -> str:
-        return f"{self.operator.name}_{self.operator.key[:12]}"
+        digest = hashlib.sha256(repr((self.operator.key, self.constants)).encode()).hexdigest()
+        return f"{self.operator.name}_{digest[:12]}"
 
 
 @dataclass(frozen=True)

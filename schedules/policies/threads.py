@@ -205,7 +205,8 @@ def _choose_tile(s: Schedule, kernel: Kernel, inputs: Inputs) -> _Tile:
 
     # A thread's share is four vectors. It is less if blocks would be few, and more if that saves combining.
     vectors = max(min(length, 8), 2) if is_deep else 2 if len(main) > 2 and length == 1 else 4
-    blocks = s.target.device.sms * _BLOCKS_EACH
+    only_reads = kernel.reductions and not any(kernel.inner(x) for x in kernel.results if x not in kernel.reductions)
+    blocks = s.target.device.sms * (1 if only_reads else _BLOCKS_EACH)
     while not is_deep and vectors > 1 and largest < vectors * run * threads * blocks:
         vectors //= 2
     share = s.choose("elements a thread", list(dict.fromkeys(min(n * run, most) for n in (vectors, 4, 2, 1))))

@@ -3,7 +3,7 @@
 import base64
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from tilesched.ir.matmul.contraction import is_matmul
 from tilesched.ir.rewrite import substitute
 from tilesched.ir.runs import within_a_group
 from tilesched.ir.signature import Tensor
+from tilesched.lower.early_loads import with_constants
 from tilesched.lower.expand import Lowered, with_values
 from tilesched.lower.in_place import hazards, with_safe_updates
 from tilesched.lower.launches import in_launch_order, split_launches
@@ -79,21 +80,31 @@ def make_plan(schedule: Schedule, fallback: bool = True, shared: bool = False) -
     return Plan(operator.name, target.name, target.capability, schedule.program.signature, tuple(variants), evidence)
 
 
-def _variant(schedule: Schedule, shared: bool) -> Variant:
+def with_constant_inputs(plan: Plan, schedule: Schedule, names: Collection[str]) -> Plan:
+    """A plan of `schedule` whose threads load the inputs `names` early. So its first launch overlaps no earlier one."""
+    old, *others = plan.variants
+    new = _variant(schedule, True, names)
+    launches = (replace(new.launches[0], overlaps=False), *new.launches[1:])
+    return replace(plan, variants=(replace(new, launches=launches, sizes=old.sizes, origin=old.origin), *others))
+
+
+def _variant(schedule: Schedule, shared: bool, constants: Collection[str] = ()) -> Variant:
     trace, schedule = schedule.trace.to_json(), schedule.copy()
     schedule.program = with_safe_updates(schedule.program)
     if shared:
-        variant = _joined(schedule, partial(_shared_part, {}), True)
+        variant = _joined(schedule, partial(_shared_part, {}), True, constants)
     else:
         key = [nvrtc.version(), schedule.target.name, schedule.operator.to_json(), trace]
         variant = cached(key, lambda: _joined(schedule, _part, False))
     return replace(variant, trace=json.dumps(trace), hazards=hazards(schedule.program))
 
 
-def _joined(schedule: Schedule, compile_part: Callable[[Unit], Variant], shared: bool) -> Variant:
+def _joined(
+    schedule: Schedule, compile_part: Callable[[Unit], Variant], shared: bool, constants: Collection[str] = ()
+) -> Variant:
     """The schedule's launches, each compiled as a variant of its own, joined into one."""
     program, target, name = schedule.program, schedule.target, schedule.operator.name
-    units = split_launches(program, target, name)
+    units = with_constants(split_launches(program, target, name), constants)
     parts = [compile_part(replace(unit, is_chained=shared or len(units) > 1)) for unit in units]
     cuts = [
         (tensor, why or (_AN_OUTPUT if program.is_output(tensor.name) else _LEFT_IN_MEMORY))

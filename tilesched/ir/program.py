@@ -44,6 +44,8 @@ class Buffer(Tensor):
     """Why an intermediate goes through global memory, for the kernel's report."""
     overwritten: bool = False
     """An output may overwrite this input, so all threads that load one element must do so before any goes on."""
+    constant: bool = False
+    """No kernel that may still be running writes this input, so it can be read before they end."""
 
 
 @dataclass(frozen=True)

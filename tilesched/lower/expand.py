@@ -34,6 +34,7 @@ from tilesched.ir.lowered.thread import (
 from tilesched.ir.program import Alloc, Body, For, If, Let, Role, descend
 from tilesched.ir.rewrite import substitute
 from tilesched.lower.budgets import resident_blocks
+from tilesched.lower.early_loads import AwaitPreviousKernel, with_early_loads
 from tilesched.lower.grid import MOST_TILES
 from tilesched.lower.l2_prefetch import prefetch_to_l2
 from tilesched.lower.tuples import split_tuples
@@ -95,13 +96,17 @@ def expand_side_by_side(units: Sequence[Unit]) -> Lowered:
 def _block(unit: Unit, code: Code, arguments: Arguments) -> None:
     assign_uniform(code, shuffled := code.register("warp", "uint32"), u32(THREAD // WARP_SIZE))
     warp = code.let("warp", cast(INDEX, shuffled), (0, unit.warps - 1))
+    overlaps = unit.target.supports("dependent launch")
+    early = with_early_loads(unit) if overlaps else None
+    unit = replace(unit, streams=dict.fromkeys(unit.streams, early)) if early else unit
     with code.block() as roles:
         _roles(unit, code, arguments, warp)
     with code.when(equal(THREAD, (unit.warps - 1) * WARP_SIZE)):
         start.prefetch_maps(code, arguments.tensor_maps.values())
     _block_signals(unit, code, unit.prologue)
-    if unit.target.supports("dependent launch"):
+    if overlaps:
         start.release_next_kernel(code)
+    if overlaps and not early:
         prefetch_to_l2(unit, code, arguments, warp)
         start.await_previous_kernel(code)
     if unit.tickets:
@@ -216,3 +221,5 @@ def _statements(body: Body, site: Site, signals: Signals) -> None:
                     instruction_of(node).emit(node, site)
             case Signal():
                 signals.emit(node)
+            case AwaitPreviousKernel():
+                start.await_previous_kernel(site.code)
