@@ -1,4 +1,8 @@
+from importlib.util import find_spec
+
 import pytest
+
+collect_ignore_glob = [] if find_spec("torch") else ["*.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@
 import sys
 import time
 
+import pytest
 import torch
-import transformers
 
 from tests.backend.support import tensors_in
 from tilesched.torch import backend, explain
@@ -79,7 +79,7 @@ def load(name, pretrained=False):
     """The model in float32, and its inputs."""
     torch.manual_seed(0)
     kind, weights, tiny, inputs = MODELS[name]
-    kind = getattr(transformers, kind)
+    kind = getattr(pytest.importorskip("transformers"), kind)
     model = kind.from_pretrained(weights, dtype=torch.float32) if pretrained else kind(kind.config_class(**tiny))
     return model.eval(), inputs(model.config)
 

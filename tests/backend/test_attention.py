@@ -3,9 +3,7 @@
 import math
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
+import torch
 import torch.nn.attention.flex_attention as flex
 from torch.nn.functional import dropout, scaled_dot_product_attention, softmax
 
@@ -269,3 +267,19 @@ def test_flex_attention_on_the_gpu():
     blocks = flex.create_block_mask(keep, None, None, 640, 640, "cuda")
     inputs = qkv(640, dtype=torch.bfloat16, size=64)
     on_the_gpu(lambda *x: flex.flex_attention(*x, score, blocks), lambda *x: dense_flex(*x, score, keep)[0], inputs)
+
+
+@pytest.mark.slow
+def test_a_prompt_stores_only_its_own_rows_of_each_cache():
+    def layers(first, second, positions, x, weight):
+        for cache in (first, second):
+            cache.index_copy_(2, positions, x @ weight)
+            x = scaled_dot_product_attention(x, cache, cache)
+        return x
+
+    inputs = *torch.randn(2, 1, 2, 64, 16), torch.arange(3, 9), torch.randn(1, 2, 6, 16), torch.randn(16, 16)
+    updating = [x for x in checked(layers, [x.clone() for x in inputs], tolerance=1e-4).launches if x.updated]
+    for launch in updating:
+        default_rule(s := ts.Schedule(launch.operator, "h100"))
+        assert s.program.operations[s.program.signature.updates[0][0]].store
+    assert len(updating) == 2

@@ -1,8 +1,7 @@
 """Whole models of `transformers`, at tiny sizes."""
 
 import pytest
-
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+import torch
 
 from tests.backend.models import MODELS, errors, heavy, load, narrowed
 from tests.backend.runners import Built, Emulated

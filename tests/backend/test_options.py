@@ -3,9 +3,7 @@
 import json
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
+import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
 import tilesched as ts

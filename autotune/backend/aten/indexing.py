@@ -123,7 +123,7 @@ class _Scatter:
         if self.terms:
             extents = shape_of(self.terms)
             dtype = "int32" if volume(extents).high < 2**31 else "int64"
-            last = self._per_place(ravel(self.terms, extents), "max", dtype)
+            last = self.c.builder.for_one_reader(self._per_place(ravel(self.terms, extents), "max", dtype))
             is_hit, term = less(-1, last), substituted(term, dict(zip(self.terms, unravel(last, extents), strict=True)))
         return replace(self.x, expr=select(is_hit, term, self.x.at(indices_of(self.x.axes))))
 

@@ -43,6 +43,8 @@ class Stage:
     """It only rounds a matmul's result, which an epilogue may take unrounded."""
     chained: bool = False
     """It is a matmul that stays at the level of the one before it, as in attention."""
+    sinks: bool = False
+    """Its reader's schedule depends on its definition, as a scatter's does on that of the last index for each place."""
     tf32: bool = False
 
     @property
@@ -209,6 +211,13 @@ class Builder:
                 return stage
             self._stored[key] = stage
         return self._stored[key]
+
+    def for_one_reader(self, e: Expr) -> Expr:
+        """`e`, an element of a new reduction, which no other shares and which goes to its reader's region."""
+        for stage in map(self.stages.__getitem__, self.sources(e)):
+            stage.sinks = True
+            self._stored = {key: x for key, x in self._stored.items() if x is not stage}
+        return e
 
     def operand(self, value: Value, matrix: Sequence[int], order: Sequence[int] | None = None) -> Value:
         """`value` as an element of a tensor that has a dimension for each of `matrix`, and for each extent of 1.

@@ -70,6 +70,8 @@ def _sink(
             follows.add(stage.name)
     for stage in reversed(stages):
         own = readers[stage.name]
+        if stage.sinks and own and stage.name not in wanted:
+            stage.level = min(x.level for x in own)
         if stage.name in follows or stage.name in wanted or any(not x.flexible or x.anchors for x in own):
             continue
         if len({x.level for x in own}) == 1 and max(map(points, own)) <= _LARGEST_SINKING_REPEAT * points(stage):
