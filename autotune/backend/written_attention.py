@@ -71,7 +71,7 @@ def _argument(node: Node, position: int, keyword: str, default: Any = None) -> A
 def _matmul(node: Node) -> tuple[Node, Node, bool] | None:
     """The operands, and whether the second has its summed dimension last."""
     if _name(node) in ("matmul", "bmm") and len(node.args) == 2 and not node.kwargs:
-        return (*node.args, False) if all(_example(x).dim() > 1 for x in node.args) else None
+        return (node.args[0], node.args[1], False) if all(_example(x).dim() > 1 for x in node.args) else None
     if _name(node) == "einsum" and len(node.args) == 3 and isinstance(node.args[0], str):
         terms, _, result = node.args[0].replace(" ", "").partition("->")
         (a, b), letters = terms.split(","), result.replace("...", "") + terms.split(",")[0][-1:]

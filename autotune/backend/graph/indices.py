@@ -19,6 +19,7 @@ from tilesched.ir.expr import (
     counter,
     linear,
     weighted_sum,
+    wrap,
 )
 from tilesched.ir.rewrite import with_children
 
@@ -73,7 +74,7 @@ def _multiplied(a: Expr, b: Expr) -> Polynomial:
 
 
 def _expression(terms: Polynomial) -> Expr:
-    return weighted_sum((reduce(lambda a, b: a * b, factors, const(1)), n) for factors, n in terms.items())
+    return weighted_sum((reduce(lambda a, b: a * b, factors, wrap(1)), n) for factors, n in terms.items())
 
 
 def times(a: Expr, b: Expr) -> Expr:
@@ -81,7 +82,7 @@ def times(a: Expr, b: Expr) -> Expr:
 
 
 def volume(shape: Iterable[Expr]) -> Expr:
-    return reduce(times, shape, const(1))
+    return reduce(times, shape, wrap(1))
 
 
 def dense_strides(shape: Sequence[Expr]) -> Shape:
@@ -174,7 +175,7 @@ def substituted(e: Expr, values: Mapping[Var, Expr], done: dict[Expr, Expr] | No
 
 
 def ravel(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    return reduce(lambda high, x: joined(times(high, x[1]) + x[0]), zip(indices, shape, strict=True), const(0))
+    return reduce(lambda high, x: joined(times(high, x[1]) + x[0]), zip(indices, shape, strict=True), wrap(0))
 
 
 def unravel(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
