@@ -51,7 +51,8 @@ class Compiled(OutputCode):  # type: ignore[misc]
     def prepare_for_serialization(self) -> None:
         if self.lowered is None:
             raise BypassAOTAutogradCache("PyTorch runs this graph, or a part that did not compile")
-        self.function, self.lowered, self.pickled = None, None, _pickled(self.lowered)
+        self.pickled = _pickled(self.lowered)
+        self.function = self.lowered = None
 
     def post_compile(self, *_: Any) -> None:
         self.function = self.function or _LOAD.get()(pickle.loads(self.pickled))

@@ -15,7 +15,7 @@ from tilesched.arch.sm90 import start
 from tilesched.arch.sm100.launch_control import stolen_tiles
 from tilesched.arch.target import WARPGROUP, launch_registers
 from tilesched.ir.dtypes import INDEX, is_tuple
-from tilesched.ir.expr import TRUE, Expr, Var, call, cast, const, equal, less
+from tilesched.ir.expr import TRUE, Expr, Var, call, cast, equal, less, wrap
 from tilesched.ir.lowered.layout import LANE, WARP_SIZE
 from tilesched.ir.lowered.sync import Signal
 from tilesched.ir.lowered.task import IfAny, Task
@@ -73,7 +73,7 @@ def expand(unit: Unit) -> Lowered:
 def expand_side_by_side(units: Sequence[Unit]) -> Lowered:
     """One launch, in which each unit has a range of the blocks. Warps that it does not need leave at once."""
     buffers = {name: buffer for unit in units for name, buffer in unit.storage.buffers.items()}
-    code, arguments, arms, blocks = Code(buffers, units[0].target.features), Arguments(), [], const(0)
+    code, arguments, arms, blocks = Code(buffers, units[0].target.features), Arguments(), [], wrap(0)
     code.add(Let(LANE, THREAD % WARP_SIZE))
     for unit in units:
         own = partial(substitute, values={BLOCK: BLOCK - blocks})

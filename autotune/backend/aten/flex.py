@@ -36,7 +36,7 @@ def _mask(c: Context, k: Value, block_mask: Sequence[Any], captured: Sequence[An
     rows, columns, function = block_mask[-3:]
     count = (k.shape[2] + columns - 1) // columns
     count = c.builder.sizes.variable_for(count) if count.children else count
-    lists = [] if rows == columns == _WHOLE else [_listed(c, *block_mask[n : n + 2], count) for n in (2, 4)]
+    lists = [] if rows == columns == _WHOLE else [_listed(c, block_mask[n], block_mask[n + 1], count) for n in (2, 4)]
 
     def keeps(at: list[Expr]) -> Expr:
         kept = converted(c.inline(function, [*(Value((), x, "int32") for x in at), *captured]), "bool").expr

@@ -100,9 +100,8 @@ class _Naming:
             return rewrite_loads(self.with_variables(substitute(e, known)), named)
 
         for n, old in enumerate(stage.axes):
-            axes.append(
-                whole_axis(f"{'k' if old.reduced else 'd'}{n}", *map(converted, (old.start, old.size)), old.reduced)
-            )
+            name = f"k{n}" if old.reduced else f"d{n}"
+            axes.append(whole_axis(name, converted(old.start), converted(old.size), old.reduced))
             known[old.var] = axes[-1].var
         value = converted(stage.value)
         self.stages[stage.name] = name = unique(stage.title, set(self.stages.values()))

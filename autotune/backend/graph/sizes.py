@@ -26,7 +26,7 @@ class Sizes:
         self._derived: dict[Expr, Var] = {}
 
     def bind(self, size: Any) -> Var | None:
-        """A variable for `size`, if that is no formula in the variables so far. One that may be negative is a scalar."""
+        """A variable for `size`, unless it is a formula in those so far. One that may be negative is a scalar."""
         if not isinstance(size, torch.SymInt) or self.knows(size):
             return None
         var, symbol = self._variable(), size.node.expr
