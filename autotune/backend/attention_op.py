@@ -143,7 +143,8 @@ def _eager_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int
 
 
 def _sdpa(*arguments: Any, **keywords: Any) -> Any:
-    q, k, v, mask, dropout, causal = [*arguments, *[None, 0.0, False][len(arguments) - 3 :]]
+    defaults: tuple[Any, ...] = None, 0.0, False
+    q, k, v, mask, dropout, causal = arguments + defaults[len(arguments) - 3 :]
     scale = keywords.get("scale")
     if dropout or not all(type(n) is not int or n for x in (q, k, v) for n in x.shape) or q.is_nested:
         return _SDPA._op_dk(_COMPOSITE, *arguments, **keywords)

@@ -5,6 +5,7 @@ from tilesched.autotune.backend.aten import (  # noqa: F401
     convolution,
     creation,
     flex,
+    grouped,
     indexing,
     matmul,
     norms,
