@@ -77,7 +77,8 @@ class Boundary:
         self.check(example, READ)
         shape, strides = sizes.shape(example.shape), sizes.shape(example.stride())
         order = [d for d in nodes.memory_order(example) if shape[d] is not ONE and strides[d] is not ZERO]
-        self._eager(node).strides = strides
+        step = self._eager(node)
+        step.shape, step.strides = shape, strides
 
         def element(i: list[Expr]) -> Expr:
             return widened(self.builder.views.load(node.name, [(i[d], shape[d], strides[d]) for d in order], dtype))

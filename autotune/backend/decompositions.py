@@ -45,6 +45,19 @@ def _take(x: Any, index: Any) -> Any:
     return aten.index.Tensor(x.reshape(-1), [index])
 
 
+def _index_fill(x: Any, d: int, index: Any, value: Any) -> Any:
+    """PyTorch's own mutates a tensor if `x` has gaps, which a functional graph must not."""
+    if not x.dim():
+        return _index_fill(x[None], 0, index, value)[0].clone()
+    value = value.to(x.device, x.dtype) if torch.is_tensor(value) else x.new_full((), value)
+    return aten.index_put(x, [*[None] * (d % x.dim()), index.reshape(-1)], value)
+
+
+def _unique(x: Any, is_sorted: bool = True, return_inverse: bool = False) -> Any:
+    """PyTorch traces this form by running it on zeros, and so promises one element."""
+    return aten._unique2(x, is_sorted, return_inverse)[:2]
+
+
 def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     """Multimodal models put image features among the tokens with it."""
     if not statically_known_true(source.numel() > 0):
@@ -99,6 +112,7 @@ def decompositions() -> dict[Any, Decomposition]:
     found |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
     found |= dict(_foreach_decompositions())
     found |= {op: partial(_for_floats, x) for op, x in found.items() if op.overloadpacket in _RANGES}
-    found |= {aten.take.default: _take, aten.masked_scatter.default: _masked_scatter}
+    found |= {aten.take.default: _take, aten._unique.default: _unique, aten.masked_scatter.default: _masked_scatter}
+    found |= dict.fromkeys((aten.index_fill.int_Scalar, aten.index_fill.int_Tensor), _index_fill)
     found |= {getattr(aten, f"replication_pad{n}d_backward").default: _replication_pad_backward for n in (1, 2, 3)}
     return {op: x for op, x in found.items() if not _is_kept(op)}

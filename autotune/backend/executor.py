@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from tilesched.autotune.backend import nodes
 from tilesched.autotune.backend.graph.views import View
 from tilesched.autotune.backend.program import CopyBack, Eager, Expose, Launch, Program, Size, Step
 from tilesched.errors import ArgumentError
@@ -89,7 +90,7 @@ def _action(program: Program, step: Step, functions: Mapping[str, Function]) -> 
 
 def _eager(step: Eager, module: torch.fx.GraphModule) -> Action:
     node, name = step.node, step.name
-    strides = _numbers(step.strides) if step.strides else None
+    strides, shape = (_numbers(x) if x else None for x in (step.strides, step.shape))
 
     def run(buffers: Buffers, values: Values) -> None:
         if node.op == "call_function":
@@ -100,6 +101,11 @@ def _eager(step: Eager, module: torch.fx.GraphModule) -> Action:
         for var, dimension in step.binds:
             value = buffers[name] if dimension is None else buffers[name].shape[dimension]
             values[var] = _as_value_of(var, value.item() if isinstance(value, torch.Tensor) else value)
+        if shape and list(buffers[name].shape) != shape(values):
+            raise ArgumentError(
+                f"{nodes.origin(node).target} gave the shape {list(buffers[name].shape)}, and {shape(values)} when "
+                "traced. Correct the operator's fake implementation, or call it under torch.compiler.disable."
+            )
         if strides:
             buffers[name] = _with_strides(buffers[name], strides(values))
 

@@ -107,7 +107,7 @@ def _in_symbols(step: Step, formula: Callable[[Expr], Expr]) -> Step:
         case Expose(view=View() as view):
             return replace(step, view=viewed(view))
         case Eager(strides=tuple() as strides):
-            return replace(step, strides=each(strides))
+            return replace(step, strides=each(strides), shape=step.shape and each(step.shape))
         case Size():
             return replace(step, value=formula(step.value))
     return step

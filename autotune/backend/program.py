@@ -40,6 +40,8 @@ class Eager(Step):
     """The variables that its result gives: as an extent, or with None, as its value."""
     strides: tuple[Expr, ...] | None = None
     """What kernels take its result's strides to be."""
+    shape: tuple[Expr, ...] | None = None
+    """And its shape, if they read it."""
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
 from tests.backend import exclusions
 from tests.backend.comparing import Call, assert_same, compiled, run
@@ -136,7 +137,11 @@ def _try(op, call, form, settings, tally):
         fused, _ = _attempt(run, partial(call.through, function), call.tensors)
 
     def check(backend):
-        found = run(compiled(call, backend, form == "symbolic"), call.tensors)
+        try:
+            function = compiled(call, backend, form == "symbolic")
+        except DynamicOutputShapeException:  # a size that depends on data needs symbols
+            function = compiled(call, backend, True)
+        found = run(function, call.tensors)
         assert_same(found, expected, wide, fused, op.name not in exclusions.UNDEFINED_VALUES)
 
     backend, entries = RUNNERS[settings.runner](), set()

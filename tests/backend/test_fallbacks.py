@@ -13,7 +13,7 @@ from tilesched.autotune.backend.aten.table import Switches
 from tilesched.autotune.backend.executor import Executor
 from tilesched.autotune.backend.program import Fallback
 from tilesched.autotune.backend.running import interpreting
-from tilesched.errors import TileschedWarning
+from tilesched.errors import ArgumentError, TileschedWarning
 
 aten = torch.ops.aten
 
@@ -28,6 +28,12 @@ def double(x: torch.Tensor) -> None:
     x.mul_(2)
 
 
+@torch.library.custom_op("tilesched_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(torch.empty_like)
 noisy.register_fake(torch.empty_like)  # which promises other strides than it gives
 noisy.register_autograd(lambda _, seed: seed)
 
@@ -53,6 +59,17 @@ def test_custom_operators_keep_their_order_and_may_mutate_or_misstate_strides():
     x, w, state = torch.randn(3, 4, 4)
     backend = checked(function, (x, w, state), (x.requires_grad_(), w, state))
     assert Fallback("tilesched_tests.noisy.default", "the table has no entry for it") in backend.fallbacks
+
+
+def test_a_custom_operator_that_misstates_its_shape_is_an_error():
+    with pytest.raises(ArgumentError, match=r"positives.default gave the shape \[2\], and \[3\]"):
+        torch.compile(lambda x: positives(x).sum(), backend=Declared())(torch.tensor([1.0, -1.0, 2.0]))
+
+
+def test_the_gradient_of_a_fill_counts_each_position_once():
+    value = torch.tensor(2.0, requires_grad=True)
+    arguments = torch.randn(3, 10)[:, ::2], torch.tensor([0, 4, 2, 4]), value
+    checked(lambda x, i, v: x.index_fill(1, i, v), arguments, fullgraph=False)
 
 
 def test_a_condition_is_left_to_pytorch():
