@@ -25,7 +25,7 @@ def _opinfo(name, function, *shapes, dtypes=_FLOATS, has_gradient=False, **bound
 def _with_numbers(x):
     shifted = x << 2, x >> 1, torch.bitwise_left_shift(x, 3), torch.bitwise_right_shift(x, 2)
     divided = aten.div.Scalar_mode(x, -4, rounding_mode="trunc"), torch.remainder(-7, x | 1)
-    return *shifted, *divided, x | 5, x ^ -3, x & 6
+    return *shifted, *divided, x | 5, x ^ -3, x & 6, x.copysign(-1.0)
 
 
 def _primitives(x):
@@ -58,6 +58,10 @@ def _scaled_mm_by_rows(a, b, first, second):
     return F.scaled_mm(_float8(a), _float8(b).t(), first, recipe, second, recipe)
 
 
+def _grouped_mm(x, w):
+    return torch._grouped_mm(x, w.mT, torch.tensor([8, 8, 32], dtype=torch.int32, device=x.device))
+
+
 def _flex(mask, q, k, v):
     """The operator itself, since the function calls Dynamo, and refuses gradients on the CPU."""
 
@@ -83,5 +87,6 @@ def more_opinfos():
         _opinfo("scaled_mm", _scaled_mm, (16, 32), (48, 32), (2,), (48,)),
         _opinfo("scaled_mm_by_rows", _scaled_mm_by_rows, (16, 32), (48, 32), (16, 1), (1, 48)),
         _opinfo("upsampled", _upsampled, (2, 4, 3, 5), has_gradient=True),
+        _opinfo("grouped_mm", _grouped_mm, (32, 16), (3, 24, 16), dtypes=(torch.bfloat16,), has_gradient=True),
         flex,
     ]

@@ -151,7 +151,7 @@ def _try(op, call, form, settings, tally):
         if _symptom(_attempt(check, aot_eager)[1]) != _symptom(error):
             raise error
         tally.counts[UNTRACED] += 1
-        tally.reasons[f"fails with aot_eager too: {op.full_name}: {type(error).__name__}: {error!s:.40}"] += 1
+        tally.reasons[f"fails with aot_eager too: {op.full_name}: {type(error).__name__}"] += 1
         return None
     tally.entries |= entries
     tally.operators |= {x.kernel_name for x in backend.launches}
