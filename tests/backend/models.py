@@ -31,7 +31,7 @@ def _text(length=12, side="right", prefix=""):
 
 def _speech(config):
     features = torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)
-    return {"input_features": features, **_text(8, prefix="decoder_")}
+    return {"input_features": features, **_text(48, prefix="decoder_")}
 
 
 def _images(config):
