@@ -109,8 +109,9 @@ def _mainloop_factor(kernel: Kernel) -> float:
     """What a mainloop loses where its tiles must be narrower, or fewer, than those of a plain GEMM."""
     if kernel.chained or not kernel.mmas:
         return 1
-    tiles = {kernel.in_labels(x.name, operand) for x in kernel.mmas for operand in kernel.operands(x)}
-    shares_nothing = len(tiles) == 2 * len(kernel.mmas) > 2
+    siblings = kernel.mmas if len(kernel.mmas) > 1 else ()
+    tiles = {kernel.in_labels(x.name, operand) for x in siblings for operand in kernel.operands(x)}
+    shares_nothing = len(tiles) == 2 * len(kernel.mmas)
     return (_UNSHARED if shares_nothing else 1) * (_COLUMN_SUMS if kernel.stream == kernel.rows else 1)
 
 

@@ -150,6 +150,7 @@ REFUSALS = [
     ("begin_kernel", "at least one stage", whole, lambda x: ([],)),
     ("end_kernel", "no kernel has been begun", whole, lambda x: ()),
     ("scatter", "an index equals one of its", whole, lambda x: ("P",)),
+    ("store_changes", "updates no input", whole, lambda x: ("C",)),
     ("restrict", "an index equals one of its", whole, lambda x: ("P",)),
     ("chunk", "a constant extent above", whole, lambda x: (x.s.axes("P")[0], 2**20)),
     ("sign_magnitude", "two integer tensors", whole, lambda x: ("P",)),

@@ -94,7 +94,7 @@ def test_a_long_list_of_indices_is_sorted():
     expected = combined(np.add, np.zeros((3000, 16)), index, source)
     assert_matches(ts.interpret(s, index, source), expected)
     assert_matches(ts.interpret(s, index, source, region=np.s_[100:200, 3:5]), expected[100:200, 3:5])
-    assert len(build_quietly(s).report().launches) == 10
+    assert len(build_quietly(s).report().launches) == 7
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -207,7 +207,7 @@ def test_a_float32_matmul_keeps_its_accuracy_on_the_tensor_cores(target, execute
     with np.errstate(invalid="ignore"):
         expected, single = a.astype("float64") @ b, np.add.accumulate(a[:, :, None] * b, 1)[:, -1]
     found, finite = execute(s, a, b), np.isfinite(expected)
-    assert len(launches_of(s)) == 3
+    assert len(launches_of(s)) == 2  # both operands are split in one
     np.testing.assert_array_equal(found[~finite], expected[~finite])
     assert np.linalg.norm(found[finite] - expected[finite]) <= np.linalg.norm(single[finite] - expected[finite])
 
