@@ -11,8 +11,10 @@ from tilesched.arch.target import Target
 from tilesched.autotune.log import Record
 from tilesched.autotune.log.query import Point, Trial, best_first, records_at
 from tilesched.autotune.search.space import Rule
+from tilesched.errors import DeclarationError
 from tilesched.frontend.operator import Operator
 from tilesched.frontend.stages import rebuild
+from tilesched.ir.program import Program
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules import cut, default_rule
 
@@ -34,9 +36,8 @@ class Graph:
         s, kernels, distinct = start.copy(), [], dict[object, Operator]()
         for stages, recompute in cuts:
             s.begin_kernel(stages, recompute)
-            is_indexed = any(op.store and not op.is_partial for op in s.program.operations.values())
-            if is_indexed or list((declared := rebuild(s.program, {})).by_name) != list(s.program.by_name):
-                return None  # a log could not hold this kernel as a declaration
+            if (declared := _as_declaration(s.program)) is None:
+                return None
             kernel = Operator._of(declared, f"{operator.name}[{declared.signature.outputs[-1].name}]")
             kernels.append(distinct.setdefault((kernel.key, kernel.signature.variables), kernel))
             s.end_kernel()
@@ -86,6 +87,17 @@ class Graph:
         if others or not device:
             return Record(operator, self.start.target.name, trace, "ok", predicted_seconds=seconds)
         return Record(operator, self.start.target.name, trace, "ok", device, seconds)
+
+
+def _as_declaration(program: Program) -> Program | None:
+    """A kernel's program as a log would hold it, if one can."""
+    if any(op.store and not op.is_partial for op in program.operations.values()):
+        return None
+    try:
+        declared = rebuild(program, {})
+    except DeclarationError:  # it pads an operand by reading beyond it
+        return None
+    return declared if list(declared.by_name) == list(program.by_name) else None
 
 
 def point_of(kernel: Operator, point: Point) -> dict[str, Any]:

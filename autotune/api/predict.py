@@ -18,7 +18,6 @@ from tilesched.schedule.schedule import Schedule
 
 _ATTEMPTS, _RESERVE = 32, 8  # the reserve is for when all of the best candidates spill registers
 _NEIGHBOURS, _EACH = 3, 3
-_DOUBLING_SPILL = 800  # the bytes of spilled registers that are taken to double a kernel's time
 _TRANSFER_MARGIN = 1.05  # a schedule that has won a measurement is taken even if it looks this much slower
 _RULE_MARGIN = 1.25  # without matmuls the model errs by so much, and the rule's own choices are the safer
 
@@ -91,12 +90,10 @@ def _adapted(space: Space, records: Sequence[Trial]) -> Iterator[Candidate]:
 
 
 def _first_to_build(ranking: Ranked, shared: bool) -> tuple[Candidate, float]:
-    """The best candidate that builds, where a spill counts against its time, and a warning of ptxas comes last."""
-    refusal, spills, spilling = None, Counter[Choices](), list[tuple[tuple[bool, float], Candidate, float]]()
+    """The first candidate that builds without a register spill or ptxas warning, or else the one with the least."""
+    refusal, spills, spilling = None, Counter[Choices](), list[tuple[tuple[bool, int], Candidate, float]]()
     for candidate, seconds in ranking:
         if spills[family := candidate.choices[:LEADING_CHOICES]] > 1:  # this family keeps spilling
-            continue
-        if any(faults <= (False, seconds) for faults, _, _ in spilling):
             continue
         try:
             variant = make_plan(candidate.schedule, fallback=False, shared=shared).variants[0]
@@ -104,9 +101,9 @@ def _first_to_build(ranking: Ranked, shared: bool) -> tuple[Candidate, float]:
             refusal = refusal or error
             continue
         serialised = any(warning.startswith("ptxas") for warning in variant.warnings)
-        if not (spilled := sum(launch.spilled_bytes for launch in variant.launches)) and not serialised:
+        if not any(faults := (serialised, sum(launch.spilled_bytes for launch in variant.launches))):
             return candidate, seconds
-        spilling.append(((serialised, seconds * (1 + spilled / _DOUBLING_SPILL)), candidate, seconds))
+        spilling.append((faults, candidate, seconds))
         spills[family] += 1
     if spilling:
         return min(spilling, key=lambda x: x[0])[1:]

@@ -237,6 +237,15 @@ def hold_tiles(s: Schedule, nest: Nest, room: int) -> None:
             s.compute_before(s.cache_read(source, "register", readers[source], at=tile), loops[loops.index(tile) + 1])
 
 
+def epilogue_tiles(kernel: Kernel) -> int:
+    """How many matrices the epilogue reads element for element."""
+    readers: dict[str, list[str]] = {}
+    for name in (name for name in kernel.results if not kernel.op(name).combiner):
+        for source in (x for x in kernel.op(name).sources if x not in kernel.labels):
+            readers.setdefault(source, []).append(name)
+    return sum(_is_tile(kernel, source, own) for source, own in readers.items())
+
+
 def _is_tile(kernel: Kernel, source: str, readers: list[str]) -> bool:
     """Whether stages read a 16-bit element for each of theirs from a matrix."""
     reads = {kernel.in_labels(name, x) for name in readers for x in kernel.op(name).reads if x.buffer == source}

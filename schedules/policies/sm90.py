@@ -31,6 +31,7 @@ LARGEST_ACCUMULATOR = {1: 208, 2: 200, 3: 128}
 WIDEST_INSTRUCTION = {1: 256, 2: 256, 3: 192}
 COMPUTING_REGISTERS = 56
 """For a step of a fused operand and for working it out, or for a piece of a short matmul."""
+_LOADING_REGISTERS = 64  # for the loads in flight of an epilogue that reads several tiles, as a gate's gradient does
 _SHORT_PIECE = 64
 
 # By the number of a chain's consumer warpgroups: the registers of the producer, and of each of them.
@@ -60,6 +61,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     copies = 1 + len(alternate)
     teams = warpgroups * copies
     free = LARGEST_ACCUMULATOR[teams] - (COMPUTING_REGISTERS if is_busy else 0)
+    free -= _LOADING_REGISTERS if operands.epilogue_tiles(kernel) > 1 and not is_busy else 0
     # Each reduction down the columns keeps a register for each column that a thread has, in every step.
     whole = [*kernel.mmas, *(x for x in kernel.short if len(s.program.readers(x.name)) > 1)]
     held_rows = len(whole) * rows + (len(kernel.reductions) * 32 * warpgroups if kernel.stream == kernel.rows else 0)

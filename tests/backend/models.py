@@ -58,11 +58,16 @@ MODELS = {
         {"d_model": 64, "max_source_positions": 24, "num_mel_bins": 16, **_WHISPER, **_TOKENS},
         _speech,
     ),
-    "vit": ("ViTForImageClassification", "google/vit-base-patch16-224", _ENCODER | {"image_size": 48}, _images),
+    "vit": (
+        "ViTForImageClassification",
+        "google/vit-base-patch16-224",
+        _ENCODER | {"image_size": 48, "num_labels": 200},
+        _images,
+    ),
     "resnet": (
         "ResNetForImageClassification",
         "microsoft/resnet-50",
-        {"embedding_size": 16, "hidden_sizes": [64], "depths": [1], "image_size": 32},
+        {"embedding_size": 16, "hidden_sizes": [64], "depths": [1], "image_size": 32, "num_labels": 200},
         _images,
     ),
     "smollm2": (

@@ -27,6 +27,12 @@ def test_a_padded_batch_agrees_with_eager_on_the_gpu(name):
     assert ours <= 1.5 * eager and not heavy(built.fallbacks)
 
 
+@pytest.mark.slow
+def test_the_gradients_of_channels_first_convolutions_compile():
+    model, inputs = narrowed(*load("resnet"))
+    assert not heavy(explain(model, **inputs, target="h100", backward=True).fallbacks)
+
+
 def gradients(model, inputs, forward):
     model.zero_grad()
     forward(**inputs).logits[0].float().sin().sum().backward()

@@ -151,6 +151,7 @@ REFUSALS = [
     ("end_kernel", "no kernel has been begun", whole, lambda x: ()),
     ("scatter", "an index equals one of its", whole, lambda x: ("P",)),
     ("store_changes", "updates no input", whole, lambda x: ("C",)),
+    ("permute", "each of the 2 dimensions", whole, lambda x: ("P", [0, 0])),
     ("restrict", "an index equals one of its", whole, lambda x: ("P",)),
     ("chunk", "a constant extent above", whole, lambda x: (x.s.axes("P")[0], 2**20)),
     ("sign_magnitude", "two integer tensors", whole, lambda x: ("P",)),

@@ -69,7 +69,7 @@ PRIMITIVES = frozenset(
     "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment "
     "gather pack split_operand align unflatten mask_gather recompute materialize begin_kernel end_kernel "
     "scatter compute_before reuse chunk sign_magnitude polynomial_exp store_across flatten restrict "
-    "chunk_scan carry look_back split_phases store_changes".split()
+    "chunk_scan carry look_back split_phases store_changes permute".split()
 )
 
 
@@ -548,6 +548,7 @@ class Schedule:
         return part(self, *arguments)
 
     def _apply(self, primitive: Callable[..., tuple[Program, T]], *arguments: Any, **keywords: Any) -> T:
+        assert primitive.__name__ in PRIMITIVES, "a trace with it would not replay"
         program, result = _named(primitive.__name__, lambda: self._outcome(primitive, arguments, keywords))
         recorded = tuple(argument for argument in arguments if argument is not self.target)
         step = Step(
