@@ -98,8 +98,15 @@ except ts.CompileError as error: print(error)
     assert result == "16.0" and "needs NVRTC" in error
 
 
+_BY_NAME = """
+import sys, torch
+double = torch.compile(lambda x: 2 * x.relu(), backend="tilesched", options={"interpret": True, "target": "h100"})
+print(double(torch.tensor([-1.0, 1.0])).tolist(), "tilesched" in sys.modules)
+"""
+
+
 @pytest.mark.slow
-def test_a_wheel_tunes_outside_the_checkout(tmp_path):
+def test_a_wheel_tunes_and_is_a_torch_backend_outside_the_checkout(tmp_path):
     pytest.importorskip("setuptools", minversion="70.1")
     shutil.copytree(ROOT, source := tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
     install = "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target"
@@ -111,3 +118,5 @@ def test_a_wheel_tunes_outside_the_checkout(tmp_path):
     )
     tune = "tune", "gemm", "--m", "64", "--n", "64", "--k", "64", "--trials", "0"
     assert "predicted, not measured" in python(site / "bin/tilesched", *tune, cwd=tmp_path, path=site)
+    pytest.importorskip("torch")
+    assert python("-c", _BY_NAME, cwd=tmp_path, path=site).strip() == "[0.0, 2.0] True"

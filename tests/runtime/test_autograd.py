@@ -273,6 +273,7 @@ def swapped(request, recording, warm):
     assert recording.launched
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("tracer", TRACERS)
 @torch.no_grad()
@@ -281,6 +282,7 @@ def test_a_swapped_model_is_traced(swapped, tracer):
     close(TRACERS[tracer](model, (x,))(y := torch.randn_like(x)), plain(y))
 
 
+@pytest.mark.first_case_quick
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 def test_a_swapped_model_has_pytorchs_derivatives(swapped, derivative):
     model, plain, x = swapped
