@@ -12,7 +12,7 @@ from tvm import te
 
 import tilesched as ts
 from tests.support import by_rule
-from tests.support.recording_driver import SMS, Launched, Map, Recording
+from tests.support.recording_driver import SMS, Launched, Map
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Var, call, wrap
@@ -52,17 +52,6 @@ def staged():
     B = te.compute(X.shape, lambda i, j: A[i, 7 - j] + 1, "B")
     Y, Z = (te.compute(X.shape, lambda i, j: A[i, j] * B[i, 7 - j], name) for name in "YZ")
     return ts.build(ts.Schedule(ts.Operator([X], [Y, Z]), TARGET))
-
-
-@pytest.fixture
-def recording(monkeypatch):
-    return Recording(monkeypatch)
-
-
-@pytest.fixture
-def torch(recording, monkeypatch):
-    recording.take_torch(monkeypatch, torch := pytest.importorskip("torch"))
-    return torch
 
 
 def prescribed(launch, values, stream=0):

@@ -6,7 +6,6 @@ from tvm import te
 
 import tilesched as ts
 from tests.support import build_quietly, by_rule
-from tests.support.recording_driver import Recording
 from tilesched.runtime.plan import Scalar, address_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilesched.TileschedWarning")
@@ -24,17 +23,6 @@ def declared(updates, target="sm_90a"):
 @pytest.fixture(scope="module")
 def plans():
     return declared(True).plan, declared(False).plan
-
-
-@pytest.fixture
-def recording(monkeypatch):
-    return Recording(monkeypatch)
-
-
-@pytest.fixture
-def torch(recording, monkeypatch):
-    recording.take_torch(monkeypatch, torch := pytest.importorskip("torch"))
-    return torch
 
 
 @pytest.fixture
