@@ -34,7 +34,7 @@ def check_gradients(execute, s, sizes, m=200):
 @pytest.mark.parametrize("target, m", [("sm_90a", 200), ("sm_100a", "m"), ("sm_80", "m")])
 def test_no_row_reaches_another_groups_gradient(execute, target, m):
     s = by_rule(ts.vjp(grouped_gemm(4, m, 72, 40))[1], target=target)
-    assert len(launches_of(s)) == 4
+    assert len(launches_of(s)) == (4 if m == 200 else 5)  # only launches of a known size are fused horizontally
     for sizes in ROUTINGS[3:4] if m == 200 else ROUTINGS[1::2]:
         check_gradients(execute, s, sizes)
 
