@@ -105,6 +105,14 @@ def test_a_spelling_stores_no_scores_and_skips_masked_blocks(name, trains):
     assert all(skips_blocks(s) and not stores_scores(s, 640) for s in found)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trains", [True, False])
+def test_scaling_the_queries_first_stores_no_scores(trains):
+    with torch.set_grad_enabled(trains):
+        found = planned(lambda q, k, v: (q / 8 @ k.mT).softmax(-1) @ v, qkv(640, dtype=torch.bfloat16, size=64))
+    assert found and not any(stores_scores(s, 640) for s in found)
+
+
 def test_masks_from_data_rows_without_keys_and_a_learned_bias():
     keep = torch.rand(2, 1, LENGTH, LENGTH) < 0.6
     keep[0, 0, 3] = False
