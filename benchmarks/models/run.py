@@ -1,6 +1,7 @@
 """Time whole models under torch.compile, each side of each model in a process of its own."""
 
 import argparse
+import compileall
 import json
 import sys
 import tempfile
@@ -65,6 +66,8 @@ def main(arguments: Sequence[str]) -> int:
     options.profile = options.results.parent if options.profile is True else options.profile
     for folder in filter(None, (options.results.parent, options.profile)):
         folder.mkdir(parents=True, exist_ok=True)
+    for package in ("tilesched", "autotune", "schedules"):  # as installing does, since compile times include imports
+        compileall.compile_dir(Path(__file__).parents[2] / package, quiet=2)
     installed = versions() | {x.name: x.version for x in metadata.distributions() if x.name in _PACKAGES}
     rows = []
     with options.results.open("a", encoding="utf-8") as results:
