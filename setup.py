@@ -24,6 +24,7 @@ setup(
     package_data={
         "tilesched": ["py.typed"],
         "tilesched.arch": ["evidence.json"],
+        "tilesched.runtime.c_export": ["parts/*.[ch]"],
         "tilesched.autotune.cost_model": ["*.csv"],
     },
     install_requires=[
@@ -44,6 +45,7 @@ setup(
             "distributed",
             "expecttest",  # PyTorch's OpInfos import it
             "mypy==2.5.0",
+            f"nvidia-cuda-runtime>=13.0,<14; {WITH_CUDA}",  # its cuda.h, for the tests of the C export
             "pytest",
             "pytest-xdist",
             "ruff==0.17.8",

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from tilesched.codegen.simulate import simulate
     from tilesched.frontend.operator import Operator
     from tilesched.runtime.bundle import export, load
+    from tilesched.runtime.c_export.export import export_c
     from tilesched.runtime.kernel import Kernel
     from tilesched.schedule.interpret import interpret
     from tilesched.schedule.schedule import Schedule
@@ -60,6 +61,7 @@ __all__ = [
     "check",
     "compile",
     "export",
+    "export_c",
     "interpret",
     "load",
     "simulate",
@@ -77,6 +79,7 @@ _HOMES = {
     "check": "autotune.validate.check",
     "compile": "autotune.api.compile",
     "export": "runtime.bundle",
+    "export_c": "runtime.c_export.export",
     "interpret": "schedule.interpret",
     "load": "runtime.bundle",
     "main": "autotune.cli.main",

@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Container
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import tilesched
@@ -14,10 +15,9 @@ from tilesched.autotune.api.export import export_logs
 from tilesched.autotune.cli.console import complain, say
 from tilesched.autotune.cli.options import parse_duration, read_inputs
 from tilesched.autotune.cli.progress import showing_progress
-from tilesched.autotune.cli.serving import kernel_table
 from tilesched.autotune.cli.summary import show_result, show_rows
 from tilesched.autotune.workloads import read_workloads, registry
-from tilesched.errors import ArgumentError, BundleError, TuningError
+from tilesched.errors import ArgumentError, TuningError
 from tilesched.frontend.operator import Operator
 from tilesched.lower.passes import lower
 from tilesched.runtime.kernel import Kernel
@@ -133,16 +133,8 @@ def _emitted(kernel: Kernel, form: str) -> bytes:
     return ("\n\n".join(parts) + "\n").encode()
 
 
-def export(args: Namespace) -> None:
+def build_bundle(args: Namespace, output: Path, targets: list[str]) -> tuple[int, list[str]]:
+    """The part of `export` that compiles. Returns how many kernels were written, and why each other was not."""
     if stray := next((file for file in args.logs if ".py:" in file.name and not file.exists()), None):
         raise ArgumentError(f"export takes tuning logs, not operators. This writes one: tilesched tune {stray}")
-    targets = [name for entry in args.target or () for name in entry.split(",") if name.strip()]
-    written, failures = export_logs(args.logs, args.output, targets, args.workloads, **_rule_and_sizes(args))
-    if written:
-        say(kernel_table(tilesched.load(args.output)))
-        say(f"bundle: {args.output}")
-    for failure in failures:
-        complain(f"failed: {failure}")
-    if failures:
-        outcome = "lacks what failed" if written else "was not written"
-        raise BundleError(f"{args.output} {outcome}. The first of {len(failures)}: {failures[0]}")
+    return export_logs(args.logs, output, targets, args.workloads, **_rule_and_sizes(args))

@@ -3,13 +3,12 @@
 import argparse
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
 import tilesched
+from tilesched.autotune.cli.install import require_full_install
 from tilesched.autotune.terminal import as_command
-from tilesched.errors import TileschedError
 
 _OPERATOR_HELP = (
     "OPERATOR is one of the library's, such as gemm or attention, or my_ops.py:my_function. "
@@ -34,10 +33,10 @@ def _parser() -> argparse.ArgumentParser:
             own.usage, own.epilog = "%(prog)s OPERATOR [options]", _OPERATOR_HELP
             own.add_argument("-h", "--help", action="store_true", help="show this help, and the operator's options")
             own.add_argument("--target", help="such as sm_90a or h100; by default, the current GPU")
-        if module == "commands":
+        if module in ("commands", "export"):
             own.add_argument("--rule", help="my_ops.py:my_rule; by default, the library's rules")
             own.add_argument("--size", action="append", help="typical values of a symbolic extent, as in m=16,4096")
-        if module == "log_commands" or name == "export":
+        if module == "log_commands":
             own.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="tuning logs")
         return own.add_argument
 
@@ -67,10 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--log", type=Path, help="take the schedule from this log, not from the cost model")
     add("-o", "--output", type=Path, help="a file, in place of standard output")
 
-    about = "Build the logs' best schedules into a bundle, and predict those that they lack. Needs no GPU."
+    about = "Build the logs' best schedules into a bundle or into C, and predict those that they lack. Needs no GPU."
     epilog = "Each kernel takes only the shapes that were tuned. For symbolic extents, give --workloads."
-    add = command(commands, "export", "commands", about, epilog=epilog)
-    add("-o", "--output", type=Path, required=True, help="the bundle to write")
+    add = command(commands, "export", "export", about, epilog=epilog)
+    add("logs", nargs="+", type=Path, metavar="LOG", help="tuning logs; or one bundle, to convert to C")
+    add(
+        "-o", "--output", type=Path, required=True, help="the bundle to write; or the C source, with a header beside it"
+    )
+    add("--as", dest="form", choices=["bundle", "c"], help="by default, c if the output ends in .c, .cc or .cpp")
+    add("--prefix", help="what the C names start with; by default, the output's stem")
     add("--target", action="append", help="such as h100,b200,b300; by default, those in the logs")
     add("--workloads", type=Path, help="a CSV list of operators, with their names; by default, all in the logs")
 
@@ -111,11 +115,8 @@ def _run(words: list[str]) -> None:
         if not args.operator_words or args.operator_words[0].startswith("-"):
             return
         args.function = "describe"
-    if args.module != "serving" and not all(map(find_spec, ("rich", "filelock"))):
-        raise TileschedError(
-            "This install has only the commands inspect, verify and doctor. "
-            "For the others, install tilesched with its dependencies."
-        )
+    if args.module not in ("serving", "export"):
+        require_full_install()
     getattr(import_module(f"tilesched.autotune.cli.{args.module}"), args.function)(args)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import tilesched
@@ -10,15 +11,15 @@ from tilesched.autotune.terminal import columns, plain
 from tilesched.errors import CheckError
 
 if TYPE_CHECKING:  # doctor must run without NumPy
-    from tilesched.runtime.bundle import Bundle
+    from tilesched.runtime.bundle import Entry
 
 
-def kernel_table(bundle: "Bundle") -> str:
+def kernel_table(entries: Sequence["Entry"]) -> str:
     from tilesched.runtime.bundle import STANDBY
 
     rows = [
         [entry.name, entry.target, sizes or "-", origin, entry.evidence or "not checked"]
-        for entry in bundle.entries
+        for entry in entries
         for sizes, origin in entry.variants
         if origin != STANDBY
     ]
@@ -26,7 +27,8 @@ def kernel_table(bundle: "Bundle") -> str:
 
 
 def inspect(args: Namespace) -> None:
-    print(kernel_table(bundle := tilesched.load(args.bundle)), end="\n\n")
+    bundle = tilesched.load(args.bundle)
+    print(kernel_table(bundle.entries), end="\n\n")
     print(columns(list({entry.name: (entry.name, entry.signature) for entry in bundle.entries}.values())))
 
 
