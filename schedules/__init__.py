@@ -11,7 +11,8 @@ from tilesched.schedules.ops.decode import decode, mla_decode
 from tilesched.schedules.ops.gated_gemm import gated_gemm
 from tilesched.schedules.ops.gemm import gemm
 from tilesched.schedules.ops.grouped_gemm import grouped_gemm
-from tilesched.schedules.ops.int4_gemm import int4_gemm, pack_int4
+from tilesched.schedules.ops.int4_gemm import int4_gemm
+from tilesched.schedules.ops.int4_layouts import pack_int4, repack_int4
 from tilesched.schedules.ops.moe import moe
 from tilesched.schedules.ops.prune import expand_2to4, prune_2to4
 from tilesched.schedules.ops.quantize import quantize, swizzle_scales
@@ -72,6 +73,7 @@ __all__ = [
     "pack_int4",
     "prune_2to4",
     "quantize",
+    "repack_int4",
     "rms_norm",
     "scatter",
     "scatter_add",

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tilesched.autotune.validate.decays import decay_inputs
 from tilesched.autotune.validate.index_inputs import FEW, random_index_inputs
 from tilesched.errors import ArgumentError
-from tilesched.ir.dtypes import is_float, is_integer, numpy_type, size_of
+from tilesched.ir.dtypes import integer_range, is_float, is_integer, numpy_type, size_of
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Call
 from tilesched.ir.matmul.contraction import sparsity_of
 from tilesched.ir.matmul.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.program import Program
-from tilesched.ir.rewrite import loads
+from tilesched.ir.rewrite import loads, walk
 from tilesched.ir.runs import group_cuts, grouped_axis
 from tilesched.ir.signature import Signature, Tensor, Values, check_dtype, check_shape
 from tilesched.ir.text import listing
@@ -67,6 +67,7 @@ def random_inputs(
     The metadata of a sparse matrix has ascending positions.
     What a recurrence's decay is made from keeps that below 1.
     A table of indices is shuffled. Lengths are uneven if `coarse`, which is for checking, and otherwise full.
+    Words of packed fields, such as 4-bit weights, have random bits.
     Other wide integers are offsets and labels more often than data, so they ascend along their rows.
 
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a discontinuous epilogue,
@@ -88,6 +89,10 @@ def random_inputs(
             continue
         if (index_inputs := random_index_inputs(program, tensor.name, values, coarse, rng)) is not None:
             arrays.append(index_inputs.astype(numpy_type(tensor.dtype)))
+            continue
+        if _holds_fields(program, tensor.name):
+            words = rng.integers(*integer_range(tensor.dtype), count, tensor.dtype, endpoint=True)
+            arrays.append(np.resize(words, shape))
             continue
         if tensor.dtype == "float8_e8m0fnu":  # scales, which are powers of two
             pool = 2.0 ** rng.integers(-1, 2, count)
@@ -138,6 +143,14 @@ def is_unsigned_scale(program: Program, name: str) -> bool:
     ends = [x.indices[-1] for op in program.readers(name) for x in op.reads if x.buffer == name and x.indices]
     in_blocks = any(isinstance(index, Call) and index.op == "floordiv" for index in ends)
     return in_blocks and program.by_name[name].dtype == "float8_e4m3fn"
+
+
+def _holds_fields(program: Program, name: str) -> bool:
+    """Whether an integer input is shifted by a count that varies, and never gives an index."""
+    readers = program.readers(name) if is_integer(program.by_name[name].dtype) else []
+    shifts = (e for op in readers for e in walk(op.value) if isinstance(e, Call) and e.op == "shr")
+    words = {x for e in shifts for x in loads(e.args[0]) if x.buffer == name}
+    return bool(words) and words.isdisjoint(loads(*(i for op in readers for x in op.reads for i in x.indices)))
 
 
 def _integer_bound(program: Program, name: str, values: Values) -> int:

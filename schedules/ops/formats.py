@@ -22,6 +22,10 @@ class Format:
             return "int32"
         return "bfloat16" if self.scale or self.element in MICROSCALING else self.element
 
+    def dequantizes(self, other: "Format") -> bool:
+        """Whether these are 16-bit activations, to whose type the block-scaled weights `other` are rounded."""
+        return self.element in ("bfloat16", "float16") and other.scale is not None
+
     def multiplies(self, other: "Format") -> bool:
         return is_float(self.element) == is_float(other.element) and replace(self, element=other.element) == other
 

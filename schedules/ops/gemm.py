@@ -37,19 +37,22 @@ def gemm(
     then lie as `swizzle_scales` leaves them. With such an `out_dtype`, the outputs are `C` and its scales `SC`.
 
     The inputs are A, B, any scales `SA[blocks of m, blocks of k]` and `SB[blocks of n, blocks of k]`, and then
-    those that the epilogue names, in its order.
+    those that the epilogue names, in its order. A 16-bit `dtype` also takes a block-scaled `b_dtype`: only B then has
+    scales, and each scaled weight is rounded to `dtype`.
     """
     a, b, layout = format_of(dtype), format_of(b_dtype or dtype), str(layout).lower()
     quantized = str(out_dtype) if out_dtype and is_block_scaled(out_dtype) else None
-    swizzled = scales == "swizzled" and bool(a.scale or quantized)
-    blocks = scale_blocks(None if swizzled else scales, a)
+    swizzled = scales == "swizzled" and bool(b.scale or quantized)
+    blocks = scale_blocks(None if swizzled else scales, b)
+    weight_only = a.dequantizes(b)
     out_dtype = (a.result if BITS[a.result] == 16 else "bfloat16") if quantized else out_dtype
     result = canonical(out_dtype or ("bfloat16" if blocks and BITS[a.element] <= 8 else a.result))
     if layout not in LAYOUTS:
         raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
-    if not a.multiplies(b):
+    if not (a.multiplies(b) or weight_only):
         raise ArgumentError(
-            f"gemm cannot multiply {dtype} by {b_dtype}. Give two plain floats, two integers, or two of the mx formats."
+            f"gemm cannot multiply {dtype} by {b_dtype}. Give two plain floats, two integers, two of the mx formats, "
+            "or a 16-bit float and a block-scaled b_dtype."
         )
     if layout != "nt" and (is_packed(a.element) or is_packed(b.element)):
         raise ArgumentError(f"4- and 6-bit floats are packed along k, so they need the layout 'nt', not {layout!r}.")
@@ -62,26 +65,32 @@ def gemm(
     a_order, b_order = (1 if letter == "n" else -1 for letter in layout)
     A = te.placeholder((*outer, *(m, k)[::a_order]), a.element, "A")
     B = te.placeholder((*outer, *(k, n)[::b_order]), b.element, "B")
-    grids = [(*outer, _count(rows, block[0]), _count(k, block[1])) for rows, block in zip((m, n), blocks, strict=False)]
-    stored = factors = [
-        te.placeholder(swizzled_shape(grid) if swizzled else grid, a.scale or "float32", name)
-        for name, grid in zip(("SA", "SB"), grids, strict=False)
-    ]
-    if swizzled:
-        factors = list(map(from_swizzled, stored, grids))
+    stored, factors = [], {}
+    for side in range(1 if weight_only else 0, len(blocks)):
+        grid = (*outer, *map(_count, ((m, n)[side], k), blocks[side]))
+        stored.append(
+            te.placeholder(swizzled_shape(grid) if swizzled else grid, b.scale or "float32", "S" + "AB"[side])
+        )
+        factors[side] = from_swizzled(stored[-1], grid) if swizzled else stored[-1]
     along_k = any(depth for _, depth in blocks)
     extras, finish = epilogue_of(epilogue, (*outer, m, n), result)
     r = te.reduce_axis((0, k), "k")
     sum_dtype = "float32" if is_float(a.element) or along_k else "int32"
     epilogue_dtype = "int32" if integral else "float32"
 
-    def scale(side: int, index: tuple[Any, ...]) -> Any:
-        return f32(factors[side][(*index[:-2], *map(_block, (index[side - 2], r), blocks[side]))])
+    def scale(side: int, index: tuple[Any, ...], term: Any = r) -> Any:
+        return f32(factors[side][(*index[:-2], *map(_block, (index[side - 2], term), blocks[side]))])
+
+    def dequantized(*index: Any) -> Any:
+        *at, j, term = index
+        return (f32(B[(*at, *(term, j)[::b_order])]) * scale(1, (*at, None, j), term)).astype(a.element)
 
     def matmul(*index: Any) -> Any:
         *at, i, j = index
         x, y = A[(*at, *(i, r)[::a_order])].astype(sum_dtype), B[(*at, *(r, j)[::b_order])].astype(sum_dtype)
-        if along_k:
+        if weight_only:
+            y = f32(weights[(*at, j, r)])
+        elif along_k:
             x, y = x * scale(0, index), y * scale(1, index)
         return te.sum(x * y, axis=r)
 
@@ -92,6 +101,8 @@ def gemm(
         return finish(x, index) if quantized else finish(x, index).astype(result)
 
     names = ["b", "i", "j"][-len(outer) - 2 :]
+    if weight_only:
+        weights = te.compute((*outer, n, k), dequantized, "weights", varargs_names=[*names[:-2], "j", "r"])
     P = te.compute((*outer, m, n), matmul, "P", varargs_names=names)
     outputs = [te.compute((*outer, m, n), apply_epilogue, "Y" if quantized else "C", varargs_names=names)]
     if quantized:

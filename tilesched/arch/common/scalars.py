@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import product
 
 import numpy as np
 
@@ -156,8 +157,9 @@ class Scalars:
         value, dtype = self._stored, self.task.target.dtype
         if len(points) == 1:
             return memory.bits_of(self.stored(points[0]), dtype)
-        if word := self._integer_pair(points):
-            return word
+        if pairs.is_dequantization(value) and len({self._is_data(p) for p in points}) == 1:
+            return select(self._is_data(points[0]), self._pairs(dtype, *points).rounded(value), const(0, "uint32"))
+        self._widen_in_pairs(value, points)
         match value:
             case Call("cast", (wide,)) if is_narrow(dtype):
                 values = [select(self._is_data(p), self.value(wide, p), const(0, "float32")) for p in points]
@@ -169,18 +171,16 @@ class Scalars:
         word = numbers.join(*(self.value(value, p) for p in points), bits=BITS[dtype])
         return select(self._is_data(points[0]), word, const(0, word.dtype))
 
-    def _integer_pair(self, points: Sequence[Point]) -> Expr | None:
-        """Two small integers, scaled or not, as packed 16-bit floats without going through float32; else None."""
-        assert self.task
-        found, dtype = pairs.scaled_integer(self.task.value), self.task.target.dtype
-        if not found or len({self._is_data(p) for p in points}) > 1:
-            return None
-        (integer, factor), (low, high) = found, points
-        if (word := pairs.integer_pair(self.code, self.value(integer, low), self.value(integer, high), dtype)) is None:
-            return None
-        if factor:
-            word = pairs.multiplied(self.code, word, numbers.join(*(self.value(factor, p) for p in points)), dtype)
-        return select(self._is_data(low), word, const(0, word.dtype))
+    def _pairs(self, dtype: str, low: Point, high: Point) -> pairs.Pairs:
+        return pairs.Pairs(self.code, dtype, lambda e: (self.value(e, low), self.value(e, high)))
+
+    def _widen_in_pairs(self, root: Expr, points: Sequence[Point]) -> None:
+        """Convert the floats of 8 bits or fewer that `root` reads two at a time, for `value` to find."""
+        narrow = {e: dtype for e in walk(root) if not self._is_stencil and (dtype := pairs.paired_type(self.code, e))}
+        for (e, dtype), two in product(narrow.items(), zip(points[::2], points[1::2], strict=True)):
+            keys = [self._key(e, point, TRUE) for point in two]
+            if self._done.keys().isdisjoint(keys):
+                self._done.update(zip(keys, self._pairs(dtype, *two).widened(e), strict=True))
 
     def _is_data(self, point: Point) -> Expr:
         assert self.task
@@ -193,11 +193,7 @@ class Scalars:
             return substitute(e, point.coordinates)
         if self.task or not self._loads(e):
             guard = TRUE
-        if self._is_stencil and self._loads(e):  # neighbouring points share all that follows from one element
-            key: object = (e, guard, *(self._value(x, point, guard) for x in _positions(e)))
-        else:
-            key = (e, guard, *(point.coordinates.get(v) for v in e.variables))
-        if key not in self._done:
+        if (key := self._key(e, point, guard)) not in self._done:
             value = self._compute(e, point, guard)
             worth_naming = e in self._shared and isinstance(value, Call) and value.dtype not in (INDEX, "bool")
             # A loaded value that is uniform over the tile would otherwise be recomputed at every point.
@@ -208,6 +204,11 @@ class Scalars:
                 value, worth_naming = cast(INDEX, self.code.register("bound", "int32", cast("int32", value))), False
             self._done[key] = self.code.let("t", value) if worth_naming else value
         return self._done[key]
+
+    def _key(self, e: Expr, point: Point, guard: Expr) -> object:
+        if self._is_stencil and self._loads(e):  # neighbouring points share all that follows from one element
+            return (e, guard, *(self._value(x, point, guard) for x in _positions(e)))
+        return (e, guard, *(point.coordinates.get(v) for v in e.variables))
 
     def _bounds_a_row(self, e: Expr) -> bool:
         """Whether `e` is the number of valid elements in a row of the tile."""
