@@ -16,7 +16,7 @@ from tests.support.recording_driver import SMS, Launched, Map
 from tilesched.ir.dtypes import INDEX
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import Var, call, wrap
-from tilesched.runtime import arrays, fast_path
+from tilesched.runtime import arrays
 from tilesched.runtime.arrays import View
 from tilesched.runtime.binding import dense_view, locate
 from tilesched.runtime.formulas import formulas
@@ -143,10 +143,8 @@ def test_an_argument_that_does_not_fit_its_type_is_refused(matmul, recording):
 def check_fast_path(kernel, recording, monkeypatch, *inputs, out=None, **scalars):
     """Makes a call that must not take the slow path, and compares its launches with the plan's."""
     recording.launched.clear()
-    taken, allocate = [], fast_path._Layout.empty
     with monkeypatch.context() as patch:
         patch.setattr(kernel, "_call_on_device", lambda *_, **__: pytest.fail("It took the slow path."))
-        patch.setattr(fast_path._Layout, "empty", lambda *args: taken.append(allocate(*args)) or taken[-1])
         results = kernel(*inputs, out=out, **scalars)
     signature, variant = kernel.plan.signature, kernel.plan.variants[0]
     values = signature.bind([tuple(x.shape) for x in inputs], scalars)
@@ -155,8 +153,8 @@ def check_fast_path(kernel, recording, monkeypatch, *inputs, out=None, **scalars
         assert (x.shape, str(x.dtype)) == (tensor.shape_at(values), f"torch.{tensor.dtype}")
         locate(values, tensor, View(x.data_ptr(), tuple(x.shape), x.stride(), tensor.dtype))
     for tensor, offset in zip(variant.workspaces, variant.arena.offsets, strict=True):  # in the last allocation
-        locate(values, tensor, dense_view(tensor, values, taken[-1].data_ptr() + int(evaluate(offset, values))))
-        assert evaluate(offset, values) + tensor.bytes_at(values) <= taken[-1].nbytes
+        locate(values, tensor, dense_view(tensor, values, recording.allocated.start + int(evaluate(offset, values))))
+        assert evaluate(offset, values) + tensor.bytes_at(values) <= len(recording.allocated)
     assert recording.launched == [prescribed(launch, values, recording.stream) for launch in variant.launches]
 
 
@@ -217,6 +215,43 @@ def test_a_new_size_is_still_checked(matmul, recording, torch):
     for awkward in (pool[1:385].view(6, 64), pool[:448].view(64, 7).T, pool[:520].view(8, 65)[:, :64]):
         with pytest.warns(ts.TileschedWarning, match="a copy of A"):
             kernel(awkward, b)
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
+def test_a_repeated_call_refuses_tensors_without_strides(matmul, recording, torch):
+    """PyTorch's guards would abort the process on some of these."""
+    kernel, a, b = recording.know(copy.copy(matmul)), torch.zeros(4, 64).half(), torch.zeros(128, 64).half()
+    odd = [b.to_sparse(), b.to_sparse_csr(), torch.nested.nested_tensor([b]), b._neg_view(), b.to("meta")]
+    for other in [*odd, b.float().to_mkldnn()] if torch.backends.mkldnn.is_available() else odd:
+        for _ in range(3):
+            kernel(a, b)
+        with pytest.raises(ts.ArgumentError, match=r"B must be dense|no memory of its own"):
+            kernel(a, other)
+
+
+def test_a_repeated_call_allocates_on_its_own_gpu(staged, recording, torch, monkeypatch):
+    kernel, x, devices, empty = recording.know(copy.copy(staged)), torch.empty(4, 8).half(), [], torch.empty_strided
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+    monkeypatch.setattr(
+        torch, "empty_strided", lambda *a, dtype, device: devices.append(device) or empty(*a, dtype=dtype)
+    )
+    for _ in range(3):
+        kernel(x, factor=2.0)
+    assert devices == [0] * 6
+
+
+def test_a_repeated_call_reports_a_failed_launch(matmul, recording, torch):
+    kernel, a, b = recording.know(copy.copy(matmul)), torch.empty(4, 64).half(), torch.empty(128, 64).half()
+    recording.cuLaunchKernelEx = lambda *_: (status,)
+    status = 0
+    for _ in range(3):
+        kernel(a, b)
+    status = recording.CUresult.CUDA_ERROR_LAUNCH_FAILED
+    with ThreadPoolExecutor(1) as thread:
+        for attempt in (lambda: kernel(a, b), thread.submit(kernel, a, b).result):
+            with pytest.raises(ts.DeviceError, match="cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_FAILED"):
+                attempt()
 
 
 def test_an_extent_that_must_be_solved_for_takes_the_slow_path(recording, torch):

@@ -14,6 +14,7 @@ import tilesched as ts
 from tilesched.ir.dtypes import numpy_type, size_of
 from tilesched.ir.expr import call, wrap
 from tilesched.runtime import arrays, driver, fast_path
+from tilesched.runtime import launch as launching
 from tilesched.runtime.plan import Launch, Plan, TensorMap, Variant, stride_of
 
 SMS, CONTEXT, OK = 132, 7, (0,)
@@ -120,11 +121,17 @@ class Recording:
         return self.know(ts.Kernel(Plan(operator.name, "sm_90a", (9, 0), operator.signature, (variant,))))
 
     def take_torch(self, monkeypatch, torch):
-        """PyTorch's tensors on the CPU pass for ones on GPU 0."""
+        """PyTorch's tensors on the CPU pass for ones on GPU 0. `allocated` is the fast path's last allocation."""
         guards = torch._C._dynamo.guards
-        shortcuts = SimpleNamespace(TensorGuards=guards.TensorGuards, _empty_strided_cuda=guards._empty_strided_cpu)
+
+        def empty(*description):
+            tensor = guards._empty_strided_cpu(*description)
+            self.allocated = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+            return tensor
+
+        shortcuts = SimpleNamespace(TensorGuards=guards.TensorGuards, _empty_strided_cuda=empty)
         monkeypatch.setattr(fast_path, "_shortcut", lambda _, name: getattr(shortcuts, name))
-        monkeypatch.setattr(fast_path, "_ALIGNMENT", 64)  # that of PyTorch's allocator for the CPU
+        monkeypatch.setattr(launching, "_ALIGNMENT", 64)  # that of PyTorch's allocator for the CPU
         monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
         monkeypatch.setattr(arrays._Torch, "device", lambda *_: 0)

@@ -95,16 +95,27 @@ class Kernel:
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():  # break the graph here
             return torch.compiler.disable(Kernel.__call__)(self, *inputs, out=out, stream=stream, **scalars)
         outputs = None if out is None else [*out] if isinstance(out, _SEQUENCES) else [out]
-        arrays, key = inputs if outputs is None else (*inputs, *outputs), None
-        if stream is None and (out is None or outputs):
-            result, key = self.fast_path.call(arrays, len(inputs), scalars)
-            if result is not None:
+        key = None
+        if stream is None:
+            if (last := self.fast_path.last) and (
+                result := last.run(last, inputs, outputs, scalars, False)
+            ) is not None:
                 return result
-        signature = self.plan.signature
+            if out is None or outputs:
+                result, key = self.fast_path.look_up(inputs, outputs, scalars)
+                if result is not None:
+                    return result
+        return self._call_checked(inputs, outputs, stream, scalars, key)
+
+    def _call_checked(
+        self, inputs: Sequence[Any], outputs: list[Any] | None, stream: Any, scalars: dict[str, Any], key: Key | None
+    ) -> Any:
+        """The slow path."""
+        signature, arrays = self.plan.signature, (*inputs, *(outputs or ()))
         signature.check_count(len(inputs))
         if any(array is None for array in inputs):
             kernel = self._without(tuple(None if array is None else True for array in inputs))
-            return kernel(*(array for array in inputs if array is not None), out=out, stream=stream, **scalars)
+            return kernel(*(array for array in inputs if array is not None), out=outputs, stream=stream, **scalars)
         if outputs is not None and len(outputs) != len(signature.outputs):
             raise ArgumentError(f"{self.name} has {len(signature.outputs)} outputs, but out= gives {len(outputs)}.")
         named = tuple((variable.name, value) for variable, value in signature.named(scalars).items()) if scalars else ()
@@ -253,13 +264,17 @@ class Kernel:
             if may_copy and (to_copy := worth_copying(self.plan, values)):
                 names = listing([tensors[n].name for n in to_copy])
                 message = f"{self.name} works on a copy of {names}: its fast schedule runs only where {unmet}."
-                warnings.warn(message, TileschedWarning, stacklevel=4)
+                warnings.warn(message, TileschedWarning, stacklevel=5)
                 return None, values, [], to_copy
             message = f"{self.name} takes its plain schedule, which is slow: its fast one runs only where {unmet}."
-            warnings.warn(message, TileschedWarning, stacklevel=4)
+            warnings.warn(message, TileschedWarning, stacklevel=5)
         return variant, values, [] if variant.workspaces else self._prepare(variant, values, device, stream), []
 
     def _prepare(self, variant: Variant, values: Values, ordinal: int, stream: int) -> list[Prepared]:
+        return [Prepared(function, values, stream) for function in self.functions(variant, ordinal)]
+
+    def functions(self, variant: Variant, ordinal: int) -> list[Function]:
+        """The code of a variant's launches, loaded on a GPU whose context is current."""
         device, target = driver.device(ordinal), architecture(self.plan.target)
         if not self.plan.runs_on(device.capability):
             found = ".".join(map(str, device.capability))
@@ -276,7 +291,7 @@ class Kernel:
         for launch in variant.launches:
             if (ordinal, id(launch)) not in self._functions:
                 self._functions[ordinal, id(launch)] = Function(launch, device, target, modules)
-        return [Prepared(self._functions[ordinal, id(launch)], values, stream) for launch in variant.launches]
+        return [self._functions[ordinal, id(launch)] for launch in variant.launches]
 
     def _launch_with_workspaces(
         self, variant: Variant, values: Values, library: Library, device: int, stream: int

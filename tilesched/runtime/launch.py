@@ -2,21 +2,23 @@
 
 import base64
 import ctypes
+import threading
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from tilesched.errors import DeviceError
-from tilesched.ir.signature import Values
+from tilesched.ir.signature import Signature, Values
 from tilesched.runtime import driver
 from tilesched.runtime.architecture import PORTABLE_CLUSTER, USUAL_SHARED_BYTES, Architecture
 from tilesched.runtime.formulas import formulas
-from tilesched.runtime.plan import Launch, Scalar, TensorMap, address_of
+from tilesched.runtime.plan import Launch, Scalar, TensorMap, Variant, address_of
 
 _SLOT = 128  # bytes: the size of a tensor map, and enough alignment for one
+_ALIGNMENT = 128  # bytes; guards give the same answer for addresses that differ by a multiple of this
 _REMEMBERED_GRIDS = 64
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy needs only the elements' size
 _ALLOW_OVERSIZED = 3  # of CUsharedMemoryMode
@@ -130,7 +132,79 @@ class Prepared:
 
     def __call__(self) -> None:
         if self.clusters and (status := self._launch(self.config, self.function.handle, self.address, 0)[0]):
-            raise DeviceError(f"cuLaunchKernelEx failed with {status.name}.")
+            raise launch_error(status)
+
+
+class Launches:
+    """The launches of one checked call, to be repeated at other addresses and on other streams.
+
+    The addresses are those of the inputs, the outputs and, if there are workspaces, their one allocation.
+    """
+
+    def __init__(
+        self, signature: Signature, variant: Variant, values: Values, functions: Sequence[Function], device: int
+    ) -> None:
+        self.device, self.lock = device, threading.Lock()
+        with driver.using(device):  # encoding a tensor map needs a context, which a new thread lacks
+            self._prepared = [p for function in functions if (p := Prepared(function, values, 0)).clusters]
+        *offsets, size = formulas([*variant.arena.offsets, variant.arena.size])(values)
+        self.workspace_bytes = max(size, 1) if offsets else 0
+        tensors = (*signature.inputs, *signature.outputs)
+        self.pointers: list[int] = [values[address_of(tensor.name)] for tensor in tensors]
+        self._contents = [[(tensor, 0)] for tensor in tensors]
+        """For each address, the tensors that lie there, with their offsets."""
+        if offsets:  # `values` may hold the workspaces' addresses at another size
+            self.pointers.append(_invalid(values[address_of(variant.workspaces[0].name)]))
+            self._contents.append([*zip(variant.workspaces, offsets, strict=True)])
+        self._patchers: dict[int, list[tuple[Callable[[int], Any], int]]] = {}
+        self.stream: int | None = None
+        self.calls: list[tuple[Any, Any, int]] = []
+
+    def move(self, n: int, pointer: int) -> bool:
+        """Patch in a new address. False if it is null, or aligned differently from the checked call's."""
+        if not pointer or (pointer - self.pointers[n]) % _ALIGNMENT:
+            return False
+        if (patchers := self._patchers.get(n)) is None:
+            patchers = self._patchers[n] = [
+                (patch, offset)
+                for tensor, offset in self._contents[n]
+                for prepared in self._prepared
+                for patch in prepared.patchers(tensor.name)
+            ]
+        self.pointers[n] = _invalid(pointer)  # until all are patched
+        for patch, offset in patchers:
+            if (status := patch(pointer + offset)) and status[0]:
+                return False
+        self.pointers[n] = pointer
+        return True
+
+    def use_stream(self, stream: int) -> None:
+        self.calls = [
+            (p.function.configuration(p.clusters, stream), p.function.handle, p.address) for p in self._prepared
+        ]
+        self.stream = stream
+
+    def __call__(self, pointers: Sequence[int], stream: int) -> bool:
+        """Launch, under any current context. False, with nothing launched, if an address cannot be patched in."""
+        with driver.using(self.device), self.lock:  # a launch copies its arguments
+            for n, pointer in enumerate(pointers):
+                if pointer != self.pointers[n] and not self.move(n, pointer):
+                    return False
+            if stream != self.stream:
+                self.use_stream(stream)
+            for config, function, arguments in self.calls:
+                if status := driver.api().cuLaunchKernelEx(config, function, arguments, 0)[0]:
+                    raise launch_error(status)
+        return True
+
+
+def launch_error(status: Any) -> DeviceError:
+    return DeviceError(f"cuLaunchKernelEx failed with {status.name}.")
+
+
+def _invalid(pointer: int) -> int:
+    """An address that no array has, aligned like `pointer`."""
+    return pointer % _ALIGNMENT - _ALIGNMENT
 
 
 def _window_byte(tensor_map: int) -> ctypes.c_uint8:
