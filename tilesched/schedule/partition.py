@@ -13,6 +13,7 @@ from tilesched.ir.expr import (
     Const,
     Expr,
     Load,
+    Var,
     all_of,
     call,
     const,
@@ -25,13 +26,16 @@ from tilesched.ir.predicates import conjuncts, over_tile
 from tilesched.ir.program import For, Operation, Program, Statement, assign, operations, transform
 from tilesched.ir.regions import spans_of
 from tilesched.ir.rewrite import loads, rewrite, walk
+from tilesched.schedule.finite_masks import UNDERFLOW, FiniteMasks, conditions
 from tilesched.schedule.handles import Loop, Refusal
 from tilesched.schedule.padding import is_identity, pad_edge
 from tilesched.schedule.placement import expanded
 from tilesched.schedule.tables import Tables
 
 
-def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
+def partition_loop(
+    program: Program, handle: Loop, ranges: bool | None = None, finite: bool | None = None
+) -> tuple[Program, None]:
     if skipping := _skip_idle_stores(program, handle.find(program)):
         return skipping, None
     program = pad_edge(program, handle.find(program))
@@ -41,6 +45,7 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
     if not carried or loop.kind != "serial":
         raise Refusal(f"{handle.name} is no serial loop over the steps of a reduction.")
     tables = Tables(program, program.path_to(loop))
+    finite_masks, assumed = FiniteMasks(program, loop, inside, tables), list[Expr]()
 
     def over(op: Operation, condition: Expr) -> tuple[Expr, Expr]:
         return over_tile(
@@ -48,8 +53,8 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
         )
 
     def anywhere(op: Operation, condition: Expr) -> Expr:
-        """The blocks of a pair take the same steps, so for them it is anywhere in both their tiles."""
-        pair = [outer for outer in program.path_to(loop) if outer.paired]
+        """The blocks of a cluster take the same steps, so for them it is anywhere in all their tiles."""
+        pair = [outer for outer in program.path_to(loop) if outer.paired or (finite and outer.kind == "cluster")]
         if not pair or loads(condition):
             return over(op, condition)[1]
         return over_tile(condition, spans_of(op, (*pair, *inside[op.name])), lambda _: None)[1]
@@ -58,15 +63,20 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
         """The conditions in `value` that depend on this loop, and on nothing that the launch computes."""
         stepping = {axis.var for axis in op.axes if loop.var in axis.start.variables}
         tests = dict.fromkeys(node.args[0] for node in walk(value) if isinstance(node, Call) and node.op == "select")
+        tests |= dict.fromkeys(conditions(value) if finite else ())
         return [
             t for t in tests if t.variables & stepping and not any(x.buffer in program.operations for x in loads(t))
         ]
 
-    def matters(op: Operation) -> Expr:
-        """False where every term of this step is the reduction's identity."""
+    def matters(op: Operation, assuming: bool) -> Expr:
+        """False where every term of this step is the reduction's identity: always, or given all that is `assumed`."""
         value = expanded(program, op.value, inside.keys())
         cases = [(test, side) for test in masks(op, value) for side in (FALSE, TRUE)]
         decisive = [(test, side) for test, side in cases if is_identity(program, op, value, test, side)]
+        for case in (case for case in cases if assuming and case not in decisive):
+            if (condition := finite_masks.is_identity_if(op, value, case)) is not FALSE:
+                decisive.append(case)
+                assumed.extend(conjuncts(condition))
         return all_of(anywhere(op, test if side is FALSE else call("not", test)) for test, side in decisive)
 
     def mark(op: Statement) -> list[Statement] | None:
@@ -85,16 +95,24 @@ def partition_loop(program: Program, handle: Loop) -> tuple[Program, None]:
 
         return [replace(op, value=rewrite(op.value, marked))]
 
+    def steps(assuming: bool) -> tuple[Expr, Expr]:
+        """The number of steps needed, and the step for each value of the loop's variable."""
+        ops = map(program.operations.__getitem__, inside)
+        shares, needed = [_added_share(program, x) for x in ops if program.outlives(x, loop)], all_of(())
+        if all(share and share.name in inside for share in shares):
+            terms = dict.fromkeys(matters(op, assuming) for op in (*carried, *filter(None, shares)))
+            needed = reduce(lambda a, b: call("or", a, b), terms)
+        look_up = tables.spanned if ranges and _only_bounds_positions(loop, needed) else tables.listed
+        return _range(loop, needed) or look_up(loop, needed)
+
     if not any(masks(op, op.value) for op, _ in operations(loop.body)):
         raise Refusal(f"no operation in {handle.name} has a mask or a ragged edge. Move the mask in with compute_at.")
-    needed: Expr = TRUE
-    shares = [
-        _added_share(program, x) for x in map(program.operations.__getitem__, inside) if program.outlives(x, loop)
-    ]
-    if all(share and share.name in inside for share in shares):
-        needed = reduce(lambda a, b: call("or", a, b), dict.fromkeys(map(matters, [*carried, *filter(None, shares)])))
+    count, step = steps(assuming=False)
     body = transform(loop.body, mark)
-    count, step = _range(loop, needed) or tables.listed(loop, needed)
+    if finite:
+        fewer, short_step = steps(assuming=True)
+        is_safe = finite_masks.flag(all_of(assumed), fewer)
+        count, step = select(is_safe, fewer, count), select(is_safe, short_step, step)
     if loop.var not in step.variables:  # there is one step at most, and it must still belong to the loop
         step += loop.var
     return tables.added_to(program.replaced(loop, replace(loop, body=assign(body, {loop.var: step}), stop=count))), None
@@ -119,7 +137,15 @@ def _skip_idle_stores(program: Program, loop: For) -> Program | None:
 
 def _is_masked(e: Expr) -> int:
     """How much a side of a `select` looks like the masked one."""
-    return (1 + (e.value == -math.inf)) if isinstance(e, Const) else 0
+    return (1 + (e.value < UNDERFLOW.value) + (e.value == -math.inf)) if isinstance(e, Const) else 0
+
+
+def _only_bounds_positions(loop: For, needed: Expr) -> bool:
+    """Whether `needed` only compares the tile's position with bounds for each step, which normally ascend."""
+    tests = [test for test in conjuncts(needed) if loop.var in test.variables]
+    if not all(isinstance(test, Call) and test.op == "lt" for test in tests):
+        return False
+    return all(any(isinstance(x, Var) and x.kind == "loop" for x in linear(test.children[0])[0]) for test in tests)
 
 
 def _range(loop: For, needed: Expr) -> tuple[Expr, Expr] | None:

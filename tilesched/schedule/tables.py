@@ -39,6 +39,9 @@ class NewReductions:
         self.stages: dict[str, tuple[Buffer, Operation]] = {}
 
     def add(self, choice: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: Combiner) -> Buffer:
+        return self._stage(choice, dtype, axes, value, combiner)
+
+    def _stage(self, choice: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: Combiner | None) -> Buffer:
         for buffer, op in self.stages.values():
             if (buffer.dtype, op.axes, op.value, op.combiner) == (dtype, tuple(axes), value, combiner):
                 return buffer
@@ -52,6 +55,11 @@ class Tables(NewReductions):
         super().__init__(program)
         self.path = path
 
+    def add(self, choice: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: Combiner | None) -> Buffer:
+        buffer = self._stage(choice, dtype, axes, value, combiner)
+        self.program = self.program.with_buffer(buffer)  # a later table may summarise it
+        return buffer
+
     def added_to(self, program: Program) -> Program:
         """`program` with those of the tables that it reads."""
         launch = program.loops[self.path[0].var.name]
@@ -63,7 +71,7 @@ class Tables(NewReductions):
                 program, launch = program.with_buffer(buffer).replaced(launch, op, launch), op  # type: ignore[assignment]
         return program
 
-    def _tiles(self, used: frozenset[Var]) -> tuple[list[Axis], dict[Var, Expr]]:
+    def tiles(self, used: frozenset[Var]) -> tuple[list[Axis], dict[Var, Expr]]:
         """An axis for each loop among `used`."""
         loops = [loop for loop in self.path if loop.var in used]
         if any(loads(loop.stop) or any(v.kind == "loop" for v in loop.stop.variables) for loop in loops):
@@ -78,7 +86,7 @@ class Tables(NewReductions):
         used = load.variables.union(*(e.variables for e in bounds))
         if is_float(load.dtype) or any(not e.variables.isdisjoint(spans_of(op, inner)) for e in bounds):
             return None
-        tiles, values = self._tiles(used)
+        tiles, values = self.tiles(used)
         within = []
         for n, axis in enumerate(along):
             var = Var(f"index{n}", "axis", INDEX, *axis.var.bounds)
@@ -97,9 +105,23 @@ class Tables(NewReductions):
         low, high = load.bounds  # these keep the arithmetic on them narrow, and replace an empty tile's identities
         return maximum(minimum(least, high), low), minimum(maximum(-1 - flipped, low), high)
 
+    def spanned(self, loop: For, needed: Expr) -> tuple[Expr, Expr]:
+        """Like `listed`, but with all the steps from the first that is needed to the last. It takes linear time."""
+        (*tiles, step), values = self.tiles(needed.variables | {loop.var})
+        outer, side = [var for var in values if var is not loop.var], whole_axis("side", ZERO, const(2))
+        from_end = select(equal(side.var, 0), step.var, loop.stop - 1 - step.var)
+        axes, value = (
+            [*tiles, side, replace(step, reduced=True)],
+            select(substitute(needed, values), from_end, loop.stop),
+        )
+        name = self.add(f"{loop.var.name}_skipped", "int32", axes, value, "min").name
+        skipped = (cast(INDEX, Load(name, (*outer, const(n)), "int32")) for n in (0, 1))
+        before, after = (minimum(maximum(count, 0), loop.stop) for count in skipped)
+        return maximum(loop.stop - before - after, 0), minimum(before + loop.var, loop.var.high)
+
     def listed(self, loop: For, needed: Expr) -> tuple[Expr, Expr]:
         """The number of steps for which `needed` holds, and the step for each value of the loop's variable."""
-        (*tiles, _), values = self._tiles(needed.variables | {loop.var})
+        (*tiles, _), values = self.tiles(needed.variables | {loop.var})
         outer = [var for var in values if var is not loop.var]
         position, earlier = whole_axis("position", ZERO, loop.stop + 1), whole_axis("step", ZERO, loop.stop, True)
 
