@@ -21,6 +21,7 @@ from tilesched.schedules.ops.scans import cumsum, cumulative, linear_attention
 from tilesched.schedules.ops.scatter import scatter, scatter_add
 from tilesched.schedules.ops.sparse_gemm import compress_2to4, sparse_gemm
 from tilesched.schedules.ops.topk import largest, topk
+from tilesched.schedules.ops.varlen import varlen_attention
 from tilesched.schedules.planner.rule import cut, default_rule
 
 OPERATORS: dict[str, Callable[..., Operator]] = {
@@ -43,6 +44,7 @@ OPERATORS: dict[str, Callable[..., Operator]] = {
     "softmax": softmax,
     "sparse_gemm": sparse_gemm,
     "topk": topk,
+    "varlen_attention": varlen_attention,
 }
 """The declarations that the command line and workload lists know by name."""
 
@@ -81,4 +83,5 @@ __all__ = [
     "sparse_gemm",
     "swizzle_scales",
     "topk",
+    "varlen_attention",
 ]

@@ -1,4 +1,4 @@
-"""Random values for index inputs: sequence lengths, counts of valid rows, and index tables such as page tables."""
+"""Random values for index inputs: sequence lengths and offsets, counts of valid rows, and page or other tables."""
 
 import math
 from bisect import bisect_left
@@ -22,12 +22,13 @@ from tilesched.schedule.updating import store_changes
 FEW = 8
 """Integers of no known purpose are below this."""
 _UNBOUNDED = 2**31 - 1
+_EVENNESS = 4.0  # the concentration of packed sequences' random shares; their lengths deviate by half the mean
 
 
 def random_index_inputs(
     program: Program, name: str, values: Values, checking: bool, rng: np.random.Generator
 ) -> NDArray[Any] | None:
-    """Values for the input `name`, if it is a table, the length of a reduction, or a count of valid rows.
+    """Values for the input `name`, if it is a table, `cu_seqlens`, the length of a reduction, or a count of rows.
 
     Lengths and counts are full for timing, and uneven for `checking`.
     """
@@ -40,6 +41,8 @@ def random_index_inputs(
         return rng.choice(min(rows, max(2 * count, FEW)) if checking else rows, shape, replace=False)
     if indices := [pair for op in readers for pair in _indices(program, op) if _mentions(pair[0], name)]:
         return _table(indices, shape, values, rng)
+    if math.prod(shape) > 1 and (rows := _packed_rows(program, name, shape, values)):
+        return _offsets(shape[0] - 1, rows, checking)
     if any(sum(load.buffer == name for load in op.reads) > 1 for op in readers):
         return None  # offsets, of which each segment reads two
     lengths = [capacity for op in readers for capacity in _capacities(program, op, name, values)]
@@ -61,6 +64,34 @@ def _updated_rows(program: Program, name: str, values: Values) -> int:
                 if _mentions(index, name) and _is_entry(index, extent - 1, values):
                     return extent
     return 0
+
+
+def _packed_rows(program: Program, name: str, shape: tuple[int, ...], values: Values) -> int:
+    """The number of rows that `name` divides into sequences, or 0.
+
+    A stage searches its `batch + 1` entries for each row, and compares them with that row, or gives a bound on keys.
+    """
+    searches = [op for op in program.readers(name) if len(op.spatial) == len(op.reduced) == 1]
+    searches = [op for op in searches if shape == (_fixed_extents(op, values).get(op.axes[1].var, -1) + 1,)]
+    direct = [(op, excess, op.spatial) for op in searches for excess in _comparisons(op, name)]
+    readers = [(reader, op.name) for op in searches for reader in program.readers(op.name)]
+    bounds = [(op, excess, op.axes) for op, source in readers for excess in _comparisons(op, source)]
+    for op, excess, axes in (*direct, *bounds):
+        for axis in (axis for axis in axes if axis.var in linear(excess)[0]):
+            return _fixed_extents(op, values).get(axis.var, 0)
+    return 0
+
+
+def _offsets(batch: int, rows: int, checking: bool) -> NDArray[Any]:
+    """Uneven sequences that take up all the rows. Queries and keys get the same shares.
+
+    The shortest comes first, where it sets the tolerance (see `_uneven`). For `checking`, the next one is empty.
+    """
+    shares = np.random.default_rng(batch).dirichlet([_EVENNESS] * batch)
+    shares = np.roll(shares, -shares.argmin())
+    if checking and batch > 3:
+        shares[1] = 0
+    return np.asarray(np.rint(np.cumsum([0, *shares]) / shares.sum() * rows), "int64")
 
 
 def _mentions(e: Expr, name: str) -> bool:

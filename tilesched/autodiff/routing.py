@@ -3,6 +3,7 @@
 from tilesched.autodiff.derivatives import Guarded
 from tilesched.autodiff.precision import operand_type
 from tilesched.ir.dataflow import gathers_rows
+from tilesched.ir.dtypes import is_integer
 from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, inside
 from tilesched.ir.matmul.contraction import unwidened
 from tilesched.ir.program import Operation, Program
@@ -16,7 +17,14 @@ from tilesched.schedule.scattering import find_scatter
 def routing_stages(program: Program) -> set[str]:
     """The indices that are never saved, since `segment` and `restrict` need their definitions in the backward pass."""
     inverses = {name for name in program.operations if inverse_of(program, name)}
-    return inverses.union(*(index_stages(program, name) for name in program.operations))
+    return inverses.union(_key_bounds(program), *(index_stages(program, name) for name in program.operations))
+
+
+def _key_bounds(program: Program) -> set[str]:
+    """What rows look up in a list of offsets, such as `cu_seqlens`. It is cheap, and valid only with that list."""
+    lists = {x.name for x in program.signature.inputs if len(x.shape) == 1 and is_integer(x.dtype)}
+    searches = (op for op in program.operations.values() if op.combiner in ("min", "max") and len(op.axes) == 2)
+    return {op.name for op in searches if is_integer(op.value.dtype) and lists.issuperset(op.sources)}
 
 
 def without_row_mask(program: Program, op: Operation, gradient: Expr) -> Guarded:

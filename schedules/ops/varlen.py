@@ -1,0 +1,113 @@
+"""Attention over packed sequences of different lengths (`cu_seqlens`), as an ordinary TE declaration."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import te
+
+from tilesched.frontend.operator import Operator
+from tilesched.schedules.ops.attention_common import check_flags, check_window, element_type, key_head, masked, scaling
+from tilesched.schedules.ops.common import Extent, extents, f32
+
+
+def varlen_attention(
+    batch: Extent,
+    heads: Extent,
+    total: Extent,
+    dim: Extent,
+    *,
+    kv_heads: Extent = None,
+    kv_total: Extent = None,
+    value_dim: Extent = None,
+    dtype: object = "bfloat16",
+    scale: Any = None,
+    causal: bool = False,
+    window: Extent = None,
+    softcap: float | None = None,
+    lse: bool = False,
+    deterministic: bool = True,
+) -> Operator:
+    """`attention` within each of `batch` sequences that lie end to end, as in `flash_attn_varlen_func`.
+
+    The inputs are `Q[total, heads, dim]`, K, V and the int32 `cu_seqlens[batch + 1]`: sequence `b` has the rows from
+    `cu_seqlens[b]` to below `cu_seqlens[b + 1]`. With `kv_total`, K and V have so many rows, and a last input,
+    `cu_seqlens_k`, divides them. `causal` and `window` align a sequence's last query with its last key.
+
+    The outputs are O and, with `lse`, `lse[heads, total]`. A row in no sequence, or without keys, gives zeros.
+    """
+    dtype, is_self_attention = element_type(dtype), kv_total is None
+    check_flags(causal=causal, lse=lse, deterministic=deterministic)
+    batch, heads, total, dim, kv_heads, kv_total, value_dim, window_size = extents(
+        batch=batch,
+        heads=heads,
+        total=total,
+        dim=dim,
+        kv_heads=heads if kv_heads is None else kv_heads,
+        kv_total=total if kv_total is None else kv_total,
+        value_dim=dim if value_dim is None else value_dim,
+        window=1 if window is None else window,
+    )
+    check_window(window_size)
+    kv_head, scaled = key_head(heads, kv_heads), scaling(scale, dim, softcap)
+    Q = te.placeholder((total, heads, dim), dtype, "Q")
+    K = te.placeholder((kv_total, kv_heads, dim), dtype, "K")
+    V = te.placeholder((kv_total, kv_heads, value_dim), dtype, "V")
+    names = ["cu_seqlens"] if is_self_attention else ["cu_seqlens", "cu_seqlens_k"]
+    offsets = [te.placeholder((batch + 1,), "int32", name) for name in names]
+    first, stop = _key_ranges(offsets[0], offsets[-1], total, kv_total, causal, None if window is None else window_size)
+
+    pairs, d = (heads, total, kv_total), te.reduce_axis((0, dim), "d")
+    S = te.compute(pairs, lambda h, i, j: te.sum(f32(Q[i, h, d]) * f32(K[j, kv_head(h), d]), axis=d), "S")
+    X = te.compute(pairs, lambda h, i, j: masked(scaled(S[h, i, j]), [first[i] <= j, j < stop[i]]), "X")
+    outputs = _packed_values(X, lambda i: kv_total, lambda h, i, j, e: V[j, kv_head(h), e], value_dim, dtype, lse)
+    return Operator([Q, K, V, *offsets], outputs, "varlen_attention", deterministic=deterministic)
+
+
+def _key_ranges(queries: Any, keys: Any, total: Any, kv_total: Any, causal: bool, window: Any) -> tuple[Any, Any]:
+    """For each query, its first key and the end of its keys. A row in no sequence has an empty range."""
+    b = te.reduce_axis((0, queries.shape[0] - 1), "b")
+
+    def of_own_sequence(i: Any, bound: Any, otherwise: Any) -> Any:
+        return te.if_then_else(te.all(queries[b] <= i, i < queries[b + 1]), bound, otherwise).astype("int32")
+
+    def diagonal(i: Any) -> Any:
+        return i if keys is queries else i - queries[b + 1] + keys[b + 1]
+
+    def first(i: Any) -> Any:
+        bound = keys[b] if window is None else te.max(keys[b], diagonal(i) - window + 1)
+        return te.min(of_own_sequence(i, bound, kv_total), axis=b)
+
+    def stop(i: Any) -> Any:
+        ahead = 1 if causal else window
+        bound = keys[b + 1] if ahead is None else te.min(keys[b + 1], diagonal(i) + ahead)
+        return te.max(of_own_sequence(i, bound, 0), axis=b)
+
+    return te.compute((total,), first, "first_key"), te.compute((total,), stop, "key_stop")
+
+
+def _packed_values(
+    X: Any, keys: Callable[[Any], Any], value: Callable[..., Any], value_dim: Any, dtype: str, lse: bool
+) -> list[Any]:
+    """O and maybe the log-sum-exp, from the logits `X[h, i, j]` of the first `keys(i)` and `value(h, i, j, e)`."""
+    (heads, total, _), minus_infinity = X.shape, te.const(-math.inf, "float32")
+
+    def over_keys(reducer: Callable[..., Any], i: Any, term: Callable[[Any], Any]) -> Any:
+        j = te.reduce_axis((0, keys(i)), "j")
+        return reducer(term(j), axis=j)
+
+    def weighted(h: Any, i: Any, e: Any) -> Any:
+        return over_keys(te.sum, i, lambda j: f32(E[h, i, j].astype(dtype)) * f32(value(h, i, j, e)))
+
+    def normalised(i: Any, h: Any, e: Any) -> Any:
+        return te.if_then_else(peak[h, i].equal(minus_infinity), 0.0, T[h, i, e] / row_sum[h, i]).astype(dtype)
+
+    def log_sum_exp(h: Any, i: Any) -> Any:
+        return te.if_then_else(peak[h, i].equal(minus_infinity), minus_infinity, peak[h, i] + te.log(row_sum[h, i]))
+
+    peak = te.compute((heads, total), lambda h, i: over_keys(te.max, i, lambda j: X[h, i, j]), "peak")
+    E = te.compute(X.shape, lambda h, i, j: te.exp(X[h, i, j] - peak[h, i]), "E")
+    row_sum = te.compute((heads, total), lambda h, i: over_keys(te.sum, i, lambda j: E[h, i, j]), "row_sum")
+    T = te.compute((heads, total, value_dim), weighted, "T")
+    output = te.compute((total, heads, value_dim), normalised, "O")
+    return [output, te.compute((heads, total), log_sum_exp, "lse")] if lse else [output]

@@ -1,0 +1,151 @@
+"""Packed sequences, against attention over each sequence alone."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from tvm import te
+
+import tilesched as ts
+from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, workspace_of
+from tests.support.attention_checks import assert_close, assert_fused, normal_inputs
+from tests.support.attention_reference import attend
+from tilesched.autotune.validate.inputs import random_inputs
+from tilesched.schedules import varlen_attention
+
+pytestmark = pytest.mark.first_case_quick
+
+
+def packed(operator, sizes=None, **offsets):
+    return normal_inputs(operator, sizes) | {name: np.int32(x) for name, x in offsets.items()}
+
+
+def sequences(inputs):
+    """The rows of each sequence's queries and keys."""
+    queries, keys = inputs["cu_seqlens"], inputs.get("cu_seqlens_k", inputs["cu_seqlens"])
+    return [(slice(*q), slice(*k)) for q, k in zip(pairwise(queries), pairwise(keys), strict=True)]
+
+
+def assert_attends(found, inputs, **options):
+    (output, lse), (q, k, v) = found, (inputs[name][None] for name in "QKV")
+    expected, magnitude = np.zeros((2, *output.shape))
+    expected_lse = np.full(lse.shape, -np.inf)
+    for rows, keys in sequences(inputs):
+        if keys.stop > keys.start:
+            own = attend(q[:, rows], k[:, keys], v[:, keys], layout="blhd", **options)
+            expected[rows], magnitude[rows], expected_lse[:, rows] = own.output[0], own.magnitude[0], own.lse[0]
+    assert_close(output, expected, magnitude)
+    np.testing.assert_allclose(lse, expected_lse, 1e-5, 1e-3)
+
+
+SELF = {"cu_seqlens": [3, 40, 40, 41, 190, 200]}
+CROSS = {"cu_seqlens": [0, 20, 20, 150, 160, 200], "cu_seqlens_k": [0, 170, 180, 250, 250, 300]}
+
+
+@pytest.mark.parametrize(
+    ("target", "offsets", "options"),
+    [
+        (RULE_TARGET, SELF, {"causal": True}),
+        (RULE_TARGET, CROSS, {"window": 30, "softcap": 3.0}),
+        ("sm_100a", CROSS, {"causal": True, "window": 50, "scale": 0.3}),
+        ("sm_80", CROSS, {}),
+    ],
+)
+def test_each_sequence_attends_to_itself(target, offsets, options, execute):
+    keys = 310 if offsets is CROSS else None
+    operator = varlen_attention(5, 2, 210, 32, kv_heads=1, kv_total=keys, dtype="float16", lse=True, **options)
+    s, inputs = by_rule(operator, target=target), packed(operator, **offsets)
+    assert_attends(execute(s, *inputs.values()), inputs, **options)
+    assert_fused(s, 210, keys or 210)
+
+
+@pytest.mark.slow
+def test_symbolic_extents_and_offsets_that_mean_nothing(execute):
+    """The emulator fails on any access outside a tensor."""
+    s = by_rule(varlen_attention("batch", 1, "total", 32, kv_total="keys", causal=True, lse=True))
+    inputs = packed(s.operator, {"batch": 5, "total": 200, "keys": 300}, **CROSS)
+    assert_attends(execute(s, *inputs.values()), inputs, causal=True)
+    wild = {"cu_seqlens": [-7, 2**31 - 1, 5, -(2**31), 60], "cu_seqlens_k": [-(2**31), 2**31 - 1, -9, 900, 3]}
+    output, _ = execute(s, *packed(s.operator, {"batch": 4, "total": 70, "keys": 140}, **wild).values())
+    assert np.isfinite(output.astype("float32")).all()
+
+
+def gradients(inputs, seed, causal):
+    torch = pytest.importorskip("torch")
+    q, k, v = tensors = [torch.tensor(inputs[name].astype("float64"), requires_grad=True) for name in "QKV"]
+    for rows, keys in sequences(inputs):
+        m, n = rows.stop - rows.start, keys.stop - keys.start
+        kept = torch.ones(m, n, dtype=torch.bool).tril(n - m if causal else n)
+        own = (x.transpose(0, 1) for x in (q[rows], k[keys], v[keys]))
+        if m and n:
+            output = torch.nn.functional.scaled_dot_product_attention(*own, kept, enable_gqa=True)
+            output.transpose(0, 1).backward(torch.tensor(seed[rows].astype("float64")))
+    return [x.grad.numpy() for x in tensors]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "offsets", "options"),
+    [
+        (RULE_TARGET, SELF, {"heads": 2, "kv_heads": 1, "causal": True}),
+        ("sm_100a", CROSS, {"heads": 1, "kv_total": 310, "causal": True}),
+        ("sm_80", CROSS, {"heads": 1, "kv_total": 310, "causal": False}),
+    ],
+)
+def test_gradients(target, offsets, options, execute):
+    forward, backward = ts.vjp(operator := varlen_attention(5, total=210, dim=32, dtype="float16", **options))
+    inputs = packed(operator, **offsets)
+    saved, seed = ts.interpret(forward, *inputs.values()), inputs["Q"][::-1].copy()
+    found = execute(s := by_rule(backward, target=target), *inputs.values(), *saved, seed)
+    for ours, theirs in zip(found, gradients(inputs, seed, options["causal"]), strict=True):
+        np.testing.assert_allclose(ours.astype("float64"), theirs, 0, 2e-3 * abs(theirs).max())
+    assert_fused(s, 210, options.get("kv_total", 210))
+
+
+@pytest.mark.slow
+def test_blocks_of_other_sequences_are_not_visited(execute):
+    """A weight of 0 would not cancel the NaN in the other sequence."""
+    forward, backward = ts.vjp(operator := varlen_attention(2, 1, 256, 32, dtype="float16"))
+    passes = [by_rule(x, chooser=choosing(step=128)) for x in (forward, backward)]
+    for spoilt in (0, 1):
+        inputs = packed(operator, cu_seqlens=[0, 128, 256])
+        for name in "QKV":
+            inputs[name].reshape(2, -1)[spoilt] = np.nan
+        saved = execute(passes[0], *inputs.values())
+        for result in (saved[0], *execute(passes[1], *inputs.values(), *saved, inputs["Q"])):
+            assert (np.isnan(result).reshape(2, -1).T == (np.arange(2) == spoilt)).all()
+
+
+def test_tables_are_linear_in_the_tokens():
+    operator = varlen_attention(64, 1, 2**20, 32, causal=True)
+    assert workspace_of(by_rule(operator)) < 9 * 2**20
+    assert workspace_of(by_rule(ts.vjp(operator)[1])) < (9 + 4 + 2 * 32) * 2**20  # with a row sum and dO
+
+
+@pytest.mark.slow
+def test_a_declaration_that_looks_up_its_offsets(execute):
+    """Sigmoid attention, whose mask reads `cu_seqlens` at each row's sequence."""
+    Q, K, V = (te.placeholder((400, 32), "float16", name) for name in "QKV")
+    cu, b, d, n = te.placeholder((4,), "int32", "cu_seqlens"), axis(3, "b"), axis(32, "d"), axis(400, "n")
+    own = te.compute((400,), lambda i: te.sum((cu[b + 1] <= i).astype("int32"), b), "own")
+    S = te.compute((400, 400), lambda i, j: te.sum(f32(Q[i, d]) * f32(K[j, d]), d), "S")
+    P = te.compute(S.shape, lambda i, j: te.if_then_else(te.all(cu[own[i]] <= j, j <= i), te.sigmoid(S[i, j]), 0.0))
+    Y = te.compute(Q.shape, lambda i, e: te.sum(f32(P[i, n].astype("float16")) * f32(V[n, e]), n), "Y")
+    s = by_rule(ts.Operator([Q, K, V, cu], [Y]))
+    assert random_inputs(s.operator.program, {}, False)[3][[0, 3]].tolist() == [0, 400]
+    inputs = packed(s.operator, cu_seqlens=[0, 10, 200, 400])
+    inputs["V"][0] = np.nan
+    q, k, v = (inputs[name][200:].astype("float64") for name in "QKV")
+    weights = np.tril(1 / (1 + np.exp(-q @ k.T)))[-16:]
+    assert_close(execute(s, *inputs.values())[-16:].astype("float16"), weights @ v, weights @ abs(v))
+
+
+@pytest.mark.parametrize("checking", [False, True])
+def test_the_tuner_draws_offsets_that_divide_all_the_rows(checking):
+    operator = varlen_attention("batch", 1, 900, 8, kv_total=2000, causal=True, window=40)
+    for own in (operator, ts.vjp(operator)[1]):
+        arrays = random_inputs(own.program, own.signature.named({"batch": 9}), checking)
+        queries, keys = (x for x in arrays if x.dtype == "int32")
+        assert (queries[0], keys[0], queries[-1], keys[-1]) == (0, 0, 900, 2000)
+        assert (np.diff(keys) >= np.diff(queries)).all() and np.diff(queries).min() >= 0
+        assert (np.diff(queries) == 0).sum() == checking and len(set(np.diff(queries))) > 5
