@@ -41,7 +41,7 @@ struct Buffer {
 };
 
 // Small integers are exact in bfloat16, and so are the sums of their products in float32.
-std::vector<float> upload_random(const Buffer &buffer, int64_t count) {
+std::vector<float> upload_random(CUdeviceptr address, int64_t count) {
     static std::minstd_rand random;
     std::vector<float> values(count);
     std::vector<uint16_t> bfloat16(count);
@@ -51,14 +51,15 @@ std::vector<float> upload_random(const Buffer &buffer, int64_t count) {
         std::memcpy(&bits, &values[i], sizeof bits);
         bfloat16[i] = bits >> 16;
     }
-    check(cuMemcpyHtoD(buffer.address, bfloat16.data(), 2 * count));
+    check(cuMemcpyHtoD(address, bfloat16.data(), 2 * count));
     return values;
 }
 
-// Returns how many elements were wrong.
-int64_t run(const model_module *module, CUstream stream, int64_t m, const Buffer &B, const std::vector<float> &b) {
-    Buffer A(2 * m * K), C(4 * m * N);
-    const std::vector<float> a = upload_random(A, m * K);
+// A starts `offset` bytes into its allocation. Returns how many elements were wrong.
+int64_t run(const model_module *module, CUstream stream, const Buffer &B, const std::vector<float> &b, int64_t m,
+            size_t offset = 0) {
+    Buffer A(offset + 2 * m * K), C(4 * m * N);
+    const std::vector<float> a = upload_random(A.address + offset, m * K);
     std::vector<float> expected(m * N), found(m * N);
     for (int64_t i = 0; i < m * N; i++) {
         const float *row = &a[i / N * K], *column = &b[i % N * K];
@@ -68,7 +69,7 @@ int64_t run(const model_module *module, CUstream stream, int64_t m, const Buffer
     }
 
     model_proj_args args = {};
-    args.in_A = A.get();
+    args.in_A = static_cast<char *>(A.get()) + offset;
     args.in_B = B.get();
     args.out_C = C.get();
     args.dim_m = m;
@@ -116,9 +117,10 @@ int main() try {
     model_module *module;
     check(model_load(&module));
     Buffer B(2 * N * K);
-    const std::vector<float> b = upload_random(B, N * K);
+    const std::vector<float> b = upload_random(B.address, N * K);
     int64_t wrong = 0;
-    for (int64_t m : {1, 16, 130}) wrong += run(module, stream, m, B, b);
+    for (int64_t m : {1, 16, 130}) wrong += run(module, stream, B, b, m);
+    wrong += run(module, stream, B, b, 7, 2);  // TMA cannot address this A, so the plain schedule runs
     check(model_unload(module));
     return wrong != 0;
 } catch (const std::exception &error) {
