@@ -108,7 +108,7 @@ def profiles(schedule: Schedule, sizes: Mapping[str, int]) -> list[Profile]:
 def typical_trips(program: Program, loop: For) -> Expr:
     """The extent of a loop, with an estimate for that of a segmented grid."""
     if loop.kind != "block" or not loads(loop.stop):
-        return loop.stop
+        return loop.typical or loop.stop
     cuts = program.operations[loads(loop.stop)[0].buffer].reduced[0].size - 1
     return maximum(max_trip_count(loop) - cuts // 2, cuts)
 

@@ -8,6 +8,7 @@ from tvm import te
 
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
+from tilesched.ir.dtypes import BITS
 from tilesched.schedules.ops.attention_common import (
     check_flags,
     check_window,
@@ -19,6 +20,7 @@ from tilesched.schedules.ops.attention_common import (
     scaling,
     weighted_values,
 )
+from tilesched.schedules.ops.attention_scales import Scale, granularity
 from tilesched.schedules.ops.common import Extent, extents, f32
 
 ALIGNMENTS = ("bottom_right", "top_left")
@@ -47,6 +49,9 @@ def attention(
     mask: Callable[..., Any] | None = None,
     lse: bool = False,
     deterministic: bool = True,
+    scales: str | int | None = None,
+    out_dtype: object = None,
+    fast_accum: bool = False,
 ) -> Operator:
     """`O = softmax(Q @ K.T * scale) @ V` for each head, with zeros in a row whose keys are all masked.
 
@@ -59,9 +64,15 @@ def attention(
     The inputs are Q, K, V and then, as asked for, `slopes[heads]`, `bias[batch, heads, length, kv_length]`,
     `sinks[heads]` and `documents[batch, length]`. The outputs are O and, with `lse`, `lse[batch, heads, length]`.
     `deterministic=False` lets the backward pass add up dQ with atomics, which saves two matmuls of seven.
+
+    With `scales`, the last inputs are float32 factors of Q, K and V: `[1]` for "tensor", `[heads]` for "head", and
+    `[batch, heads, blocks]` for the number of tokens in a block. `out_dtype` is then bfloat16 by default, and otherwise
+    `dtype`. `fast_accum` lets tensor cores add up 8-bit floats without promotion to float32.
     """
     dtype, laid, alignment = element_type(dtype), laid_out(layout), _alignment(causal)
-    check_flags(alibi=alibi, bias=bias, sinks=sinks, lse=lse, deterministic=deterministic)
+    check_flags(alibi=alibi, bias=bias, sinks=sinks, lse=lse, deterministic=deterministic, fast_accum=fast_accum)
+    by = granularity(scales)
+    out_dtype = element_type(out_dtype or ("bfloat16" if by and BITS[dtype] == 8 else dtype))
     if not isinstance(documents, numbers.Integral):  # a workload list may say how many there are
         check_flags(documents=documents)
     for name, function in {"score(x, b, h, i, j)": score, "mask(b, h, i, j)": mask}.items():
@@ -94,6 +105,8 @@ def attention(
         (documents, "documents", (batch, length), "int32"),
     ]
     extras = {name: te.placeholder(shape, element, name) for wanted, name, shape, element in offered if wanted}
+    sides = ("Q", heads, length), ("K", kv_heads, kv_length), ("V", kv_heads, kv_length)
+    factors = [Scale.of(name, by, batch, count, tokens) for name, count, tokens in sides] if by else []
 
     def qk(b: Any, h: Any, i: Any, j: Any) -> Any:
         d = te.reduce_axis((0, dim), "d")
@@ -114,7 +127,8 @@ def attention(
         return kept
 
     def logit(b: Any, h: Any, i: Any, j: Any) -> Any:
-        x = scaled(S[b, h, i, j])
+        x = S[b, h, i, j]
+        x = scaled(x * (factors[0].at(b, h, i) * factors[1].at(b, kv_head(h), j)) if factors else x)
         if alibi:
             x = x + extras["slopes"][h] * f32(j - i - shift)
         if bias:
@@ -128,8 +142,12 @@ def attention(
 
     S = te.compute(pairs, qk, "S")
     X = te.compute(pairs, logit, "X")
-    outputs = weighted_values(X, lambda b: kv_length, value, value_dim, laid, dtype, lse, extras.get("sinks"))
-    return Operator([Q, K, V, *extras.values()], outputs, "attention", deterministic=deterministic)
+    options = {"out_dtype": out_dtype} | (factors[2].of_values(kv_head) if factors else {})
+    outputs = weighted_values(
+        X, lambda b: kv_length, value, value_dim, laid, dtype, lse, extras.get("sinks"), **options
+    )
+    inputs = [Q, K, V, *extras.values(), *(x.tensor for x in factors)]
+    return Operator(inputs, outputs, "attention", deterministic=deterministic, fast_accum=bool(fast_accum))
 
 
 def _alignment(causal: object) -> str | None:

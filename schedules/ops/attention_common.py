@@ -8,10 +8,11 @@ from typing import Any
 from tvm import te
 
 from tilesched.errors import ArgumentError
-from tilesched.ir.dtypes import canonical, is_float
+from tilesched.ir.dtypes import BITS, canonical, is_float
 from tilesched.schedules.ops.common import f32
 
 LAYOUTS = ("bhld", "blhd")
+_FP8_WEIGHT = 256  # of a row's largest score. With 1, an 8-bit float would round weights under 2^-10 to zero
 Laid = Callable[[Any, Any, Any, Any], tuple[Any, ...]]
 
 
@@ -98,32 +99,48 @@ def weighted_values(
     dtype: str,
     lse: bool,
     sinks: Any = None,
+    *,
+    out_dtype: str | None = None,
+    head_scale: Callable[[Any, Any], Any] | None = None,
+    key_scale: Callable[[Any, Any, Any], Any] | None = None,
 ) -> list[Any]:
-    """O and maybe the log-sum-exp, from the logits `X[b, h, i, j]` of the first `keys(b)` and `value(b, h, j, e)`."""
+    """O and maybe the log-sum-exp, from the logits `X[b, h, i, j]` of the first `keys(b)` and `value(b, h, j, e)`.
+
+    The weights are rounded to `dtype`. Each value is multiplied by `head_scale(b, h)`, and by `key_scale(b, h, j)`,
+    which must lie in [-1, 1].
+    """
+    top = _FP8_WEIGHT if BITS[dtype] == 8 else 1
     rows, minus_infinity = tuple(X.shape)[:3], te.const(-math.inf, "float32")
 
-    def over_keys(reducer: Callable[..., Any], b: Any, term: Callable[[Any], Any]) -> Any:
+    def over_keys(reducer: Callable[..., Any], b: Any, element: Callable[[Any], Any]) -> Any:
         j = te.reduce_axis((0, keys(b)), "j")
-        return reducer(term(j), axis=j)
+        return reducer(element(j), axis=j)
 
     def weighted(b: Any, h: Any, i: Any, e: Any) -> Any:
-        return over_keys(te.sum, b, lambda j: f32(E[b, h, i, j].astype(dtype)) * f32(value(b, h, j, e)))
+        def weight(j: Any) -> Any:
+            return E[b, h, i, j] * te.min(te.max(key_scale(b, h, j), -1.0), 1.0) if key_scale else E[b, h, i, j]
+
+        return over_keys(te.sum, b, lambda j: f32(weight(j).astype(dtype)) * f32(value(b, h, j, e)))
+
+    def term(x: Any) -> Any:
+        return te.exp(x) * float(top) if top > 1 else te.exp(x)
 
     def normalised(*index: Any) -> Any:
         b, h, i, e = laid(*index)
-        divisor = total[b, h, i] if sinks is None else total[b, h, i] + te.exp(sinks[h] - peak[b, h, i])
-        return te.if_then_else(peak[b, h, i].equal(minus_infinity), 0.0, T[b, h, i, e] / divisor).astype(dtype)
+        divisor = total[b, h, i] if sinks is None else total[b, h, i] + term(sinks[h] - peak[b, h, i])
+        x = T[b, h, i, e] / divisor * head_scale(b, h) if head_scale else T[b, h, i, e] / divisor
+        return te.if_then_else(peak[b, h, i].equal(minus_infinity), 0.0, x).astype(out_dtype or dtype)
 
     def log_sum_exp(b: Any, h: Any, i: Any) -> Any:
-        x, empty = peak[b, h, i] + te.log(total[b, h, i]), minus_infinity
+        x, empty = peak[b, h, i] + te.log(total[b, h, i] * (1 / top) if top > 1 else total[b, h, i]), minus_infinity
         if sinks is not None:
             empty = sink = sinks[h]
-            top = te.max(x, sink)  # a sink far above the scores must not overflow
-            x = top + te.log(te.exp(x - top) + te.exp(sink - top))
+            larger = te.max(x, sink)  # a sink far above the scores must not overflow
+            x = larger + te.log(te.exp(x - larger) + te.exp(sink - larger))
         return te.if_then_else(peak[b, h, i].equal(minus_infinity), empty, x)
 
     peak = te.compute(rows, lambda b, h, i: over_keys(te.max, b, lambda j: X[b, h, i, j]), "peak")
-    E = te.compute(X.shape, lambda b, h, i, j: te.exp(X[b, h, i, j] - peak[b, h, i]), "E")
+    E = te.compute(X.shape, lambda b, h, i, j: term(X[b, h, i, j] - peak[b, h, i]), "E")
     total = te.compute(rows, lambda b, h, i: over_keys(te.sum, b, lambda j: E[b, h, i, j]), "total")
     T = te.compute((*rows, value_dim), weighted, "T")
     output = te.compute(laid(rows[0], rows[1], rows[2], value_dim), normalised, "O", varargs_names=list(laid(*"bhie")))

@@ -7,6 +7,7 @@ from tvm import te
 
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
+from tilesched.ir.dtypes import canonical
 from tilesched.schedules.ops.attention_common import (
     Laid,
     check_flags,
@@ -19,8 +20,10 @@ from tilesched.schedules.ops.attention_common import (
     scaling,
     weighted_values,
 )
+from tilesched.schedules.ops.attention_scales import Scale, granularity
 from tilesched.schedules.ops.common import Extent, extents, f32
 
+_QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")
 Element = Callable[[Any, Any, Any, Any], Any]
 """Reads K or V, given a sequence, a query head, a key position and a channel."""
 
@@ -43,6 +46,8 @@ def decode(
     window: Extent = None,
     softcap: float | None = None,
     lse: bool = False,
+    cache_dtype: object = None,
+    scales: str | int | None = None,
 ) -> Operator:
     """Causal attention of each sequence's last `tokens` tokens to a cache with room for `length`, which includes them.
 
@@ -54,7 +59,12 @@ def decode(
     the table lists each sequence's pages. A symbolic `length` then counts its slots.
 
     With `query_lengths`, only so many of a sequence's queries are tokens, and the rest give zeros: chunked prefill.
+
+    `cache_dtype` is that of K and V, if it is an 8-bit float or int8. With `scales`, the last inputs are their float32
+    factors: `[1]` for "tensor", `[kv_heads]` for "head", and `[entries, kv_heads, blocks]` for "token" or a number of
+    tokens, which divide each entry into blocks. An element times such a block's scale is rounded to `dtype`.
     """
+    stored, by = _cache_type(dtype if cache_dtype is None else cache_dtype, element_type(dtype)), granularity(scales)
     dtype, laid = element_type(dtype), laid_out(layout)
     check_flags(query_lengths=query_lengths, lse=lse)
     batch, heads, length, dim, kv_heads, tokens, value_dim, window_size, count = extents(
@@ -71,16 +81,37 @@ def decode(
     check_window(window_size)
     cache, kv_head = _Cache(batch, length, page, count, pages is not None), key_head(heads, kv_heads)
     Q = te.placeholder(laid(batch, heads, tokens, dim), dtype, "Q")
-    K = te.placeholder(laid(cache.entries, kv_heads, cache.rows, dim), dtype, "K")
-    V = te.placeholder(laid(cache.entries, kv_heads, cache.rows, value_dim), dtype, "V")
+    K = te.placeholder(laid(cache.entries, kv_heads, cache.rows, dim), stored, "K")
+    V = te.placeholder(laid(cache.entries, kv_heads, cache.rows, value_dim), stored, "V")
 
     def element_of(tensor: Any) -> Element:
         return lambda b, h, j, d: tensor[laid(cache.entry(b, j), kv_head(h), cache.row(j), d)]
 
-    scaled = scaling(scale, dim, softcap)
-    X, indices = _logits(Q, element_of(K), cache, laid, scaled, query_lengths, None if window is None else window_size)
-    outputs = weighted_values(X, cache.used, element_of(V), value_dim, laid, dtype, lse)
-    return Operator([Q, K, V, *indices], outputs, "decode")
+    def dequantized(tensor: Any, factor: Scale) -> Any:
+        def element(*index: Any) -> Any:
+            return (f32(tensor[index]) * factor.at(*laid(*index)[:3])).astype(dtype)
+
+        return te.compute(tensor.shape, element, f"{tensor.name}_dequantized", varargs_names=list(laid(*"phjd")))
+
+    factors = [Scale.of(name, by, cache.entries, kv_heads, cache.rows) for name in "KV"] if by else []
+    keys, values = map(dequantized, (K, V), factors) if isinstance(by, int) else (K, V)
+    whole, softmax_scale = factors if isinstance(by, str) else [], scaling(scale, dim, softcap)
+
+    def scaled(x: Any, h: Any) -> Any:
+        return softmax_scale(x * whole[0].at(0, kv_head(h), 0) if whole else x)
+
+    X, indices = _logits(
+        Q, element_of(keys), cache, laid, scaled, query_lengths, None if window is None else window_size
+    )
+    options = whole[1].of_values(kv_head) if whole else {}
+    outputs = weighted_values(X, cache.used, element_of(values), value_dim, laid, dtype, lse, **options)
+    return Operator([Q, K, V, *indices, *(x.tensor for x in factors)], outputs, "decode")
+
+
+def _cache_type(name: object, dtype: str) -> str:
+    if (stored := canonical(name)) not in (dtype, *_QUANTIZED):
+        raise ArgumentError(f"cache_dtype must be {', '.join(_QUANTIZED)} or the queries' {dtype}, not {stored}.")
+    return stored
 
 
 def mla_decode(
@@ -97,6 +128,7 @@ def mla_decode(
     dtype: object = "bfloat16",
     layout: str = "bhld",
     scale: Any = None,
+    lse: bool = False,
 ) -> Operator:
     """Multi-head latent attention, as DeepSeek-V3 decodes it: `decode` with one cache for all heads, keys and values.
 
@@ -104,7 +136,7 @@ def mla_decode(
     `value_dim` elements. The inputs are Q, KV and the rest of `decode`'s.
     """
     dtype, laid = element_type(dtype), laid_out(layout)
-    check_flags(query_lengths=query_lengths)
+    check_flags(query_lengths=query_lengths, lse=lse)
     batch, heads, length, dim, value_dim, tokens, count = extents(
         batch=batch,
         heads=heads,
@@ -123,10 +155,10 @@ def mla_decode(
     def latent(b: Any, h: Any, j: Any, d: Any) -> Any:
         return KV[cache.entry(b, j), cache.row(j), d]
 
-    X, indices = _logits(Q, latent, cache, laid, scaling(scale, dim), query_lengths)
-    return Operator(
-        [Q, KV, *indices], weighted_values(X, cache.used, latent, value_dim, laid, dtype, False), "mla_decode"
-    )
+    scaled = scaling(scale, dim)
+    X, indices = _logits(Q, latent, cache, laid, lambda x, h: scaled(x), query_lengths)
+    outputs = weighted_values(X, cache.used, latent, value_dim, laid, dtype, lse)
+    return Operator([Q, KV, *indices], outputs, "mla_decode")
 
 
 class _Cache:
@@ -160,7 +192,13 @@ class _Cache:
 
 
 def _logits(
-    Q: Any, key: Element, cache: _Cache, laid: Laid, scaled: Callable[[Any], Any], counted: bool, window: Any = None
+    Q: Any,
+    key: Element,
+    cache: _Cache,
+    laid: Laid,
+    scaled: Callable[[Any, Any], Any],
+    counted: bool,
+    window: Any = None,
 ) -> tuple[Any, list[Any]]:
     """The logits of all slots, and the integer inputs. The reductions over them stop at each sequence's length."""
     batch, heads, tokens, dim = laid(*Q.shape)
@@ -177,7 +215,7 @@ def _logits(
             kept.append(j <= position)
         if window is not None:
             kept.append(j > position - window)
-        return masked(scaled(S[b, h, i, j]), kept)
+        return masked(scaled(S[b, h, i, j], h), kept)
 
     S = te.compute((batch, heads, tokens, cache.capacity), qk, "S")
     return te.compute(S.shape, logit, "X"), [x for x in (cache.lengths, cache.table, counts) if x is not None]

@@ -3,11 +3,12 @@
 from contextlib import suppress
 
 from tilesched.errors import ScheduleError
-from tilesched.ir.dtypes import is_float
-from tilesched.ir.program import Operation
+from tilesched.ir.dtypes import BITS, is_float
+from tilesched.ir.program import For, operations
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.planner.conversion import quantized_source
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.kernel import Kernel, Mma, label_variable
 from tilesched.schedules.planner.labels import Label
@@ -34,7 +35,8 @@ def _crossing_with(kernel: Kernel, scores: Mma) -> list[Mma]:
 def stage_chain_operands(s: Schedule, nest: Nest, copier: str, shared: list[Mma]) -> tuple[list[Stage], list[Stage]]:
     """The copies of a chain's operands that are made once for a tile, and those that stream.
 
-    The chained matmuls in `shared` read the copy that an earlier matmul has.
+    The chained matmuls in `shared` read the copy that an earlier matmul has. For an operand that is dequantized, the
+    copies are of what it is computed from.
     """
     kernel = nest.kernel
     for x in kernel.mmas:
@@ -51,9 +53,16 @@ def stage_chain_operands(s: Schedule, nest: Nest, copier: str, shared: list[Mma]
         for own in tiles_of(kernel, kernel.mmas, 1).values()
     ]
     groups += tiles_of(kernel, tuple(x for x in kernel.chained if x not in shared), 1).values()
-    streams = [copy(readers, 1, nest.stream) for readers in groups]
-    for stage in (*held, *streams):  # only the widest swizzle lets a copy start or stop at any row
-        is_narrow = stage.operation(s.program).axes[-1].size.high <= 32 and not kernel.is_ragged
+    streams = []
+    for readers in groups:
+        if (name := kernel.operands(readers[0])[1].buffer) in kernel.converted:
+            streams.append(_stage_quantized(s, nest, name))
+        else:
+            streams.append(copy(readers, 1, nest.stream))
+    for stage in (*held, *streams, *map(Stage, kernel.converted)):
+        # Only the widest swizzle lets a copy start or stop at any row.
+        op = stage.operation(s.program)
+        is_narrow = op.axes[-1].size.high * BITS[op.value.dtype] <= 8 * 64 and not kernel.is_ragged
         s.swizzle(stage, 64 if is_narrow else 128)
     for name in kernel.gathered:
         with suppress(ScheduleError):  # no copy can gather it on the way, and it gets a launch of its own
@@ -62,6 +71,15 @@ def stage_chain_operands(s: Schedule, nest: Nest, copier: str, shared: list[Mma]
             s.restore(trial)
     s.tensorize([*held, *streams], copier)
     return held, streams
+
+
+def _stage_quantized(s: Schedule, nest: Nest, name: str) -> Stage:
+    """Compute an operand into shared memory at each step, and return the copy there of its quantized elements."""
+    source = quantized_source(s.program, name)
+    assert source
+    s.compute_at(name, nest.innermost)
+    s.set_memory(name, "shared")
+    return s.cache_read(source.buffer, "shared", name, at=nest.stream)
 
 
 def chain_vectors(kernel: Kernel) -> dict[str, set[Label]]:
@@ -89,7 +107,8 @@ def stage_chain_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:
     if streamed := [copy for copy in copies if copy]:
         s.swizzle(streamed, None)
         s.pipeline(streamed, 2)
-        first = next(x.name for x in nest.innermost.find(s.program).body if isinstance(x, Operation) and x.combiner)
+        node = next(x for x in nest.innermost.find(s.program).body if any(op.combiner for op, _ in operations([x])))
+        first = Loop(node.var.name) if isinstance(node, For) else next(operations([node]))[0].name
         for copy in streamed:  # beside the first operand's copy, whose barriers it can then share
             s.compute_before(copy, first)
     return streamed

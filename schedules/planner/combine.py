@@ -9,6 +9,8 @@ import math
 from tilesched.ir.dataflow import dependents
 from tilesched.ir.expr import as_int
 from tilesched.ir.program import For
+from tilesched.ir.rewrite import loads
+from tilesched.schedule.balancing import TILE_STEPS
 from tilesched.schedule.handles import Loop
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.split_kv import ACROSS_BLOCKS
@@ -22,8 +24,10 @@ _GEMM_COUNTS = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64)
 _STREAM_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _MOST_WAVES = 8
 _TERMS_A_ROW = 4  # that take as long as storing and merging a row of a split
-_TILE_STEPS = 2  # what starting and finishing a tile costs, in steps
 _UNKNOWN_STEPS = 64
+_BALANCED_BYTES = 2**23  # of a cache's capacity for each SM; reading them takes some thirty times a small launch
+_BALANCED_STEPS, _MOST_BALANCED_ROWS = 16, 256
+_SMALL_BLOCKS = 2  # on each SM, where a block is only a few warps
 
 _TILES = (16384, 8192, 4096, 2048)  # elements that a block without matmuls reduces at once
 
@@ -36,6 +40,8 @@ def is_splittable(kernel: Kernel) -> bool:
         (mma, *others) = kernel.matmuls
         is_plain = kernel.reduced(mma.name)[-1] == mma.k and not (others or kernel.scales(mma) or kernel.blocks)
         return is_plain and not kernel.reductions
+    if kernel.is_ragged:
+        return False
     reduced = {frozenset(kernel.wide(kernel.reduced(name))) for name in kernel.reductions}
     later = {*dependents(kernel.program, kernel.reductions), *(x for x in kernel.results if x not in kernel.reductions)}
     is_one_pass = not any(map(kernel.inner, later))
@@ -93,6 +99,23 @@ def _split_terms(s: Schedule, kernel: Kernel) -> tuple[int, dict[int, int]]:
     return label, {count: lengths[count] for count in (*counts, 1) if count in lengths} | {1: extent}
 
 
+def balancing_blocks(s: Schedule, kernel: Kernel, tiles: list[Loop], loop: Loop) -> int | None:
+    """The clusters among which to share out a stream whose length varies by sequence, if it is long enough for that.
+
+    This is no choice of the tuner's, which times only full caches. Short streams do not repay the tables' launches.
+    """
+    loops, steps = [tile.find(s.program) for tile in tiles], loop.find(s.program).stop
+    if not (kernel.chained and kernel.is_ragged and loads(steps)) or kernel.size(kernel.rows) > _MOST_BALANCED_ROWS:
+        return None
+    sequences = math.prod(x.stop.high for x in loops if x.var in steps.variables)
+    streamed = {kernel.operands(x)[1].buffer for x in kernel.matmuls}
+    capacity = sum(kernel.elements(name) * (1 if name in kernel.converted else 2) for name in streamed)
+    if sequences < 2 or capacity < _BALANCED_BYTES * s.target.device.sms or steps.high < _BALANCED_STEPS:
+        return None
+    resident = 1 if kernel.mmas[0].instruction.feature != "mma.sync" else _SMALL_BLOCKS
+    return resident * s.target.device.sms // math.prod(x.stop.high for x in loops if x.kind == "cluster")
+
+
 def stream_parts(s: Schedule, kernel: Kernel, tiles: list[Loop], loop: Loop, sizes: dict[int, int]) -> int:
     """After tiling, the number of blocks that share the steps of a stream of matmuls."""
     assert kernel.stream is not None
@@ -109,7 +132,7 @@ def _stream_counts(s: Schedule, kernel: Kernel, tiles: list[For], loop: For, row
         return [1]
     steps = loop.stop.high if loop.stop.high < 2**16 else _UNKNOWN_STEPS
     # Without a chained matmul, a step is a whole mainloop, and a split stores only a number for each row.
-    storing, overhead = (_TERMS_A_ROW * min(m, rows) / step, _TILE_STEPS) if kernel.chained else (0, 0.05)
+    storing, overhead = (_TERMS_A_ROW * min(m, rows) / step, TILE_STEPS) if kernel.chained else (0, 0.05)
     most = min(steps / max(storing, 2 if kernel.chained else 1), _MOST_WAVES * blocks / count)
 
     def cost(parts: int) -> tuple[float, int]:

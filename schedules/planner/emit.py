@@ -9,13 +9,15 @@ from functools import reduce
 from tilesched.errors import ScheduleError
 from tilesched.ir.dataflow import dependents
 from tilesched.ir.program import Operation
-from tilesched.schedule.handles import Loop
+from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.planner.combine import stream_parts
+from tilesched.schedules.planner.combine import balancing_blocks, stream_parts
 from tilesched.schedules.planner.crossing import with_atomic_sums
+from tilesched.schedules.planner.groups import segment_groups
 from tilesched.schedules.planner.kernel import Kernel
 from tilesched.schedules.planner.labels import Label
+from tilesched.schedules.planner.masks import skip_masked
 from tilesched.schedules.planner.matmuls import promoted
 
 
@@ -97,7 +99,7 @@ def emit_loops(s: Schedule, kernel: Kernel, tiling: Tiling) -> Nest:
     """Tile the results, and compute every other stage in the innermost loop that moves its tile."""
     sizes, cluster = tiling.sizes, {label: count for label, count in tiling.cluster.items() if count > 1}
     kernel = with_atomic_sums(s, kernel, sizes[kernel.rows]) if kernel.crossed else kernel
-    grid = [cut(s, kernel, kernel.results, x, sizes.get(x, 1) * cluster.get(x, 1)) for x in kernel.grid]
+    grid = [_tile_results(s, kernel, x, sizes.get(x, 1) * cluster.get(x, 1)) for x in kernel.grid]
     ranks = [cut(s, kernel, kernel.results, label, sizes[label]) for label in cluster]
     band = None
     if kernel.mmas and kernel.stream is None and kernel.columns in kernel.grid:
@@ -124,7 +126,16 @@ def emit_loops(s: Schedule, kernel: Kernel, tiling: Tiling) -> Nest:
     nest = Nest(kernel, grid, tile, band=band)
     if kernel.stream is None:
         return nest
+    if kernel.chained and segment_groups(s, Stage(kernel.mmas[0].name)):
+        tiling = replace(
+            tiling, parts=1
+        )  # the number of tiles, by which splits are chosen, is known only on the device
     loop = _stream(s, kernel, stages, kernel.stream, sizes[kernel.stream])
+    if not (tiling.parts or tiling.pair) and (blocks := balancing_blocks(s, kernel, [*grid, *ranks], loop)):
+        with suppress(ScheduleError):  # more than its reductions is needed after it
+            block = s.balance(loop, blocks)
+            tile = s.loops(kernel.mmas[0].name)[1 + len(ranks)]
+            return Nest(_with_partial_results(s, kernel, block), [block], tile, loop, is_split=True)
     parts = tiling.parts or (
         1 if tiling.pair or kernel.crossed else stream_parts(s, kernel, [*grid, *ranks], loop, sizes)
     )
@@ -132,6 +143,14 @@ def emit_loops(s: Schedule, kernel: Kernel, tiling: Tiling) -> Nest:
         return replace(nest, stream=loop)
     part = s.rfactor(loop, parts)
     return Nest(_with_partial_results(s, kernel, part), [*grid, part], part, loop, is_split=True)
+
+
+def _tile_results(s: Schedule, kernel: Kernel, label: Label, size: int) -> Loop:
+    """Where blocks share out a chain's columns, each also stores the results that have none, such as a log-sum-exp."""
+    loop = cut(s, kernel, [name for name in kernel.results if label in kernel.labels[name]], label, size)
+    for name in (name for name in kernel.results if label not in kernel.labels[name]):
+        s.compute_at(name, loop)
+    return loop
 
 
 def _in_bands(s: Schedule, kernel: Kernel, grid: list[Loop], tiling: Tiling) -> tuple[list[Loop], int]:
@@ -166,10 +185,7 @@ def _stream(s: Schedule, kernel: Kernel, stages: list[str], label: Label, step: 
             s.compute_at(name, inside.get(name, loop))
     if kernel.chained and len(kernel.mmas) > 1:
         _issue_early(s, kernel, loop)
-    with suppress(ScheduleError):  # there is no mask
-        (trial := s.copy()).partition_loop(loop)
-        if kernel.chained or len(trial.program.body) == len(s.program.body):  # else its tables cost more than they save
-            s.restore(trial)
+    skip_masked(s, kernel, loop)
     return loop
 
 

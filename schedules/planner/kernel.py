@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import combinations, permutations
 
 import numpy as np
 
+from tilesched.arch.common.matrices import F8
 from tilesched.arch.feeding import feed
 from tilesched.arch.instruction import Instruction, Unfit
 from tilesched.ir.dataflow import dependents, downstream
@@ -31,6 +33,8 @@ from tilesched.ir.stencil import is_stencil, sliding_variables
 from tilesched.ir.text import listing
 from tilesched.schedule.handles import Stage, StageAxis
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedule.split_kv import ACROSS_BLOCKS
+from tilesched.schedules.planner.conversion import quantized_source
 from tilesched.schedules.planner.labels import Label, Labelling, Unfusable
 from tilesched.schedules.planner.matmuls import promoted
 
@@ -40,6 +44,8 @@ WIDEST_ROW = 256
 """The most columns of a matmul that a tile holds."""
 SHORT_SUM = 64
 """The longest K of a matmul that needs no mainloop of its own."""
+_CONVERTING_ROWS = 128  # with more, several blocks would dequantize each key
+_WIDEST_MERGE = 1024
 _LINE_BITS, _SECTOR_BITS = 1024, 256
 _FEW_COPIES, _FEW_LINES = 8, 4096  # with fewer columns, blocks that cannot share a reduction take narrow ones
 _REUSE = 64  # a concatenation reads each of its parts at only some points
@@ -94,7 +100,10 @@ class Kernel:
     fused: str | None = None
     """The first operand of the mainloop, if it is computed in the kernel."""
     is_ragged: bool = False
-    """A tensor says where a chain's stream ends, or one of its operands is gathered."""
+    """A tensor says where a chain's stream ends, or one of its operands is gathered. Without matmuls: how many
+    partial results there are to merge."""
+    converted: tuple[str, ...] = ()
+    """The streamed operands of a chain that are dequantized on chip."""
     stencil: str | None = None
     """The kernel's one reduction, if it slides over an image and is no matmul."""
     coarse: frozenset[str] = frozenset()
@@ -121,8 +130,13 @@ class Kernel:
     @cached_property
     def gathered(self) -> list[str]:
         """The stages that only put the rows of an operand in order, as for a paged cache."""
-        sources = (self.program.operations.get(y.buffer) for x in self.matmuls for y in self.operands(x))
-        copies = [op for op in sources if op and not op.combiner and op.name not in self.labels]
+        names = [y.buffer for x in self.matmuls for y in self.operands(x)]
+        names += [source for name in self.converted for source in self.op(name).sources]
+        copies = [
+            op
+            for op in map(self.program.operations.get, names)
+            if op and not op.combiner and op.name not in self.labels
+        ]
         return list({op.name: None for op in copies if isinstance(op.value, Load) and is_gathered(op.value)})
 
     @cached_property
@@ -317,7 +331,8 @@ def _with_mainloop(kernel: Kernel, mmas: Sequence[Mma]) -> Kernel:
         return kernel
     (label,) = reduced
     second_pass = [name for name in dependents(kernel.program, kernel.reductions) if label in kernel.labels[name]]
-    if second_pass and label == longest.n and kernel.size(label) <= WIDEST_ROW:
+    is_ragged = any(loads(axis.size) for name in kernel.reductions for axis in kernel.op(name).reduced)
+    if second_pass and label == longest.n and kernel.size(label) <= WIDEST_ROW and not is_ragged:
         return kernel
     if late := [name for name in second_pass if name not in kernel.reductions]:
         raise Unfusable(f"{late[0]} needs a reduction over more of {longest.name} than a tile holds")
@@ -338,8 +353,11 @@ def _with_chain(kernel: Kernel) -> Kernel:
         raise Unfusable(f"{listing(names)} do not run over the same rows and columns")
     if any(len(kernel.wide(kernel.reduced(x.name))) > 1 for x in scores):
         raise Unfusable(f"{names[0]} sums over several axes, or over the terms of float32 operands")
-    if any(kernel.bits(x) != 16 for x in kernel.matmuls) or len(scores) > MOST_ACCUMULATORS or len(kernel.chained) > 2:
-        raise Unfusable("a chain has up to three matmuls that feed up to two, all of 16-bit floats")
+    if len(scores) > MOST_ACCUMULATORS or len(kernel.chained) > 2:
+        raise Unfusable("a chain has up to three matmuls that feed up to two")
+    is_fp8 = len(names) == 2 and all(kernel.operands(x)[0].dtype in F8.elements for x in kernel.matmuls)
+    if any(kernel.bits(x) != 16 for x in kernel.matmuls) and not (is_fp8 and scores[0].instruction.feature == "wgmma"):
+        raise Unfusable("a chain multiplies floats of 16 bits, or with wgmma, of 8")
     stored = [x for x in kernel.results if stream in kernel.spatial(x) and x not in (y.name for y in kernel.crossed)]
     if stored := stored + [x for x in later if stream in kernel.labels[x]]:
         raise Unfusable(f"{stored[0]} needs the tiles that pass between {listing(names)}")
@@ -348,7 +366,26 @@ def _with_chain(kernel: Kernel) -> Kernel:
         if (reduced := set(kernel.wide(kernel.reduced(name)))) != {stream} and not reduced <= columns:
             raise Unfusable(f"{name} reduces across the tiles of {names[0]}")
     kernel = replace(kernel, mmas=scores, stream=stream)
-    return replace(kernel, is_ragged=bool(kernel.gathered or loads(kernel.op(names[-1]).reduced[-1].size)))
+    kernel = replace(kernel, converted=_convertible(kernel))
+    is_ragged = bool(kernel.gathered or loads(kernel.op(names[-1]).reduced[-1].size))
+    is_read_once = is_ragged or kernel.size(rows) <= _CONVERTING_ROWS
+    return replace(kernel, is_ragged=is_ragged, converted=kernel.converted if is_read_once else ())
+
+
+def _convertible(kernel: Kernel) -> tuple[str, ...]:
+    """The streamed operands that are computed from quantized matrices, if copies can address those."""
+    found: dict[str, None] = {}
+    streamed = {x.name: kernel.operands(x)[1].buffer for x in kernel.matmuls}
+    for x in kernel.matmuls if kernel.size(kernel.columns) <= WIDEST_ROW and not kernel.crossed else ():
+        name = streamed[x.name]
+        tiles = {kernel.in_labels(y.name, kernel.operands(y)[1]) for y in kernel.matmuls if streamed[y.name] == name}
+        is_private = len(tiles) == 1 and all(streamed.get(op.name) == name for op in kernel.program.readers(name))
+        if is_private and (source := quantized_source(kernel.program, name)) and source in kernel.op(name).reads:
+            assert x.instruction.fed_by
+            with suppress(Unfit):
+                x.instruction.fed_by.check_addressable(kernel.program.by_name[source.buffer])
+                found[name] = None
+    return tuple(found)
 
 
 def _with_crossed(kernel: Kernel) -> Kernel:
@@ -372,6 +409,9 @@ def _with_grid(kernel: Kernel) -> Kernel:
     atomic = [x.name for x in kernel.crossed]
     reduced = {label for name in kernel.labels if name not in atomic for label in kernel.reduced(name)}
     common = [x for x in kernel.spatial(main.name) if all(x in kernel.labels[name] for name in kernel.results)]
+    is_wide = kernel.chained and kernel.size(main.n) > WIDEST_ROW and main.n not in common
+    if is_wide and not any(kernel.op(x).combiner for x in kernel.results):
+        common.append(main.n)  # each block then stores the results that lack it
     grid = sorted((x for x in common if x not in reduced), key=lambda x: (x == main.n, x == main.m))
     for name in kernel.labels:
         if extra := set(kernel.wide(kernel.spatial(name))) - {*grid, *reduced, *columns}:
@@ -385,6 +425,10 @@ def _with_grid(kernel: Kernel) -> Kernel:
 
 def _on_threads(kernel: Kernel) -> Kernel:
     """Elementwise stages and reductions. Blocks divide the labels that every result and every long reduction keeps."""
+    if kernel.reductions and not kernel.blocks and all(_is_merge(kernel, name) for name in kernel.labels):
+        grid = [x for x in kernel.spatial(kernel.results[0]) if all(x in kernel.labels[y] for y in kernel.results)]
+        if all(kernel.size(*set(kernel.spatial(name)) - set(grid)) <= _WIDEST_MERGE for name in kernel.labels):
+            return replace(kernel, grid=tuple(grid), is_ragged=True)
     for op in map(kernel.op, kernel.labels):
         bounds = [e for axis in op.axes for e in (axis.size, *axis.limits)]
         is_box = all(axis.start is ZERO and axis.size.high > 0 for axis in op.axes) and not loads(*bounds)
@@ -416,6 +460,13 @@ def _on_threads(kernel: Kernel) -> Kernel:
         if has_passes and (is_known or not kernel.wide(kernel.grid)) and kernel.size(*inner) > _LONGEST_ROW:
             raise Unfusable(f"one block would have to walk over all {kernel.size(*inner):,} elements of {name}")
     return kernel
+
+
+def _is_merge(kernel: Kernel, name: str) -> bool:
+    """Whether a stage is elementwise, or reduces the partial results of as many blocks as a table says."""
+    op = kernel.op(name)
+    is_partial = any(kernel.program.by_name[x].why == ACROSS_BLOCKS for x in op.sources)
+    return not op.combiner or (is_partial and len(op.reduced) == 1 and bool(loads(op.reduced[0].size)))
 
 
 def _with_stencil(kernel: Kernel, name: str) -> Kernel:

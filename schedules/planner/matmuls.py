@@ -22,6 +22,7 @@ from tilesched.ir.runs import within_a_group
 from tilesched.schedule.placement import expanded
 from tilesched.schedule.plain import is_worth_inlining
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.planner.conversion import widen_operands
 
 _READY, _NEARLY, _UNFIT = range(3)
 LONGEST_RUN = 128
@@ -68,6 +69,7 @@ def canonicalize_matmul(s: Schedule, name: str, scores: Collection[str] = (), in
     name = _normalised_afterwards(trial, hoisted(trial, name))
     for step in range(3):
         if step == 1:
+            widen_operands(trial, name)
             narrow_operand(trial, name)
         gathered = _with_operands_gathered(trial, name) if step == 2 else trial
         if ready := _made_reachable(gathered, name, scores):
@@ -137,7 +139,7 @@ def narrow_operand(s: Schedule, name: str) -> None:
             operand = _rounded_for_all(trial, matmul) or trial.extract_operand(name).name
         except ScheduleError:
             operand = trial.split_operand(name).name
-        if BITS[trial.program.by_name[operand].dtype] == 16:
+        if BITS[trial.program.by_name[operand].dtype] in (8, 16):
             s.restore(trial)
 
 

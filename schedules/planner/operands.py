@@ -162,8 +162,8 @@ def run_length(kernel: Kernel) -> int:
 
 def pad_depth(s: Schedule, kernel: Kernel, mma: Mma) -> None:
     """Give a matmul with a resident K whole instructions. Its copies pad with zeros."""
-    if (depth := kernel.size(mma.k)) % MMA_DEPTH:
-        s.unroll(s.split(kernel.axis(mma.name, mma.k), depth + -depth % MMA_DEPTH)[0])
+    if (depth := kernel.size(mma.k)) % (step := MMA_DEPTH * max(16 // kernel.bits(mma), 1)):
+        s.unroll(s.split(kernel.axis(mma.name, mma.k), depth + -depth % step)[0])
 
 
 def stage_short_operands(s: Schedule, nest: Nest, copier: str) -> list[Stage]:

@@ -89,7 +89,9 @@ def _estimate(program: Program, context: Stages, target: Target) -> Estimate | s
                 return Estimate(found, has_scan=True)
             kernel = prepare(s := start.copy(), packed)
             if early := [
-                x for x in program.operations if x in s.program.operations.keys() - {*kernel.labels, *context}
+                x
+                for x in program.operations
+                if x in s.program.operations.keys() - {*kernel.labels, *kernel.converted, *context}
             ]:
                 raise Unfusable(f"{early[0]} would be computed again for every tile of the matmul after it")
             schedule_kernel(s, kernel)

@@ -14,6 +14,7 @@ from tilesched.ir.ranges import certain_reads
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.canonicalize import inline_elementwise
+from tilesched.schedules.planner.conversion import expose_conversion, widen_chain
 from tilesched.schedules.planner.kernel import Kernel, describe
 from tilesched.schedules.planner.labels import Unfusable, links, pools, regroups
 from tilesched.schedules.planner.matmuls import canonicalize_matmul, through_views
@@ -37,6 +38,11 @@ def prepare(s: Schedule, packed: bool = False) -> Kernel:
         _inline(s, matmuls)
         matmuls = _follow_reshapes(s, matmuls)
         _inline(s, matmuls)
+        following = dependents(s.program, matmuls)
+        if not set(matmuls).isdisjoint(following):
+            for name in dict.fromkeys(x for name in matmuls for x in s.program.operations[name].sources):
+                if name not in following:
+                    expose_conversion(s, name)
     except ScheduleError as refusal:
         raise Unfusable(str(refusal)) from None
     for name in downstream(s.program, matmuls) if matmuls else ():
@@ -61,6 +67,9 @@ def packable(s: Schedule) -> str | None:
 def _matmuls(s: Schedule) -> list[str]:
     """The sums that go to the tensor cores, each with operands that they can be fed."""
     found: list[str] = []
+    sums = [name for name, op in s.program.operations.items() if is_any_matmul(s.program, op)]
+    if not set(sums).isdisjoint(dependents(s.program, sums)):
+        widen_chain(s, sums)
     for name in list(s.program.operations):
         if (op := s.program.operations.get(name)) and is_any_matmul(s.program, op):
             scores = found if name in dependents(s.program, found) else []

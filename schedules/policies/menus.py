@@ -182,8 +182,12 @@ class Footprint:
         """Whether an operand is split into terms, so that a chained matmul is a loop of instructions."""
         return any(len(self.kernel.reduced(x.name)) > 1 for x in self.kernel.chained)
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.kernel.bits(self.kernel.mmas[0]) == 8
+
     def _bytes(self, width: int) -> int:
-        return max(padded(width), 128 if self.kernel.is_ragged else 0)
+        return max(padded(-(-width // 2) if self.is_fp8 else width), 128 if self.kernel.is_ragged else 0)
 
     def row_bytes(self, side: int = 0) -> int:
         """What a tile holds in shared memory for each of its rows."""
@@ -197,7 +201,7 @@ class Footprint:
         for x, *_ in tiles_of(kernel, tuple(x for x in kernel.chained if x not in self.shared), 1).values():
             terms = (axis for axis in kernel.op(x.name).reduced[:-1] if axis.var in kernel.operands(x)[1].variables)
             total += self._bytes(self.columns) * math.prod(axis.size.high for axis in terms)
-        return total
+        return total + sum(-(-kernel.op(name).axes[-1].size.high // 128) * 128 for name in kernel.converted)
 
     @cached_property
     def vector_bytes(self) -> int:
@@ -209,13 +213,16 @@ class Footprint:
         kernel, (_, n, length, depth) = self.kernel, self.extents
         is_crowded |= max(n, depth) > WIDEST_ROW or len(kernel.matmuls) > 2 or not can_step(kernel, kernel.chained, 64)
         is_long = step >= 64 or length < 64 or is_crowded
-        return is_long and step - 16 < max(length, 1) and can_step(kernel, kernel.chained, step)
+        return (
+            is_long and step - (64 if self.is_fp8 else 16) < max(length, 1) and can_step(kernel, kernel.chained, step)
+        )
 
     def registers(self, step: int) -> int:
         """For 16 rows, a thread holds half a register for each column of a matmul, and a quarter for each operand's."""
         kernel = self.kernel
         operands = 0 if self.in_order else len({kernel.operands(x)[0].buffer for x in kernel.chained})
-        return len(kernel.chained) * self.columns // 2 + step * (2 * len(kernel.mmas) + operands) // 4
+        held = step * operands // (8 if self.is_fp8 else 4)
+        return len(kernel.chained) * self.columns // 2 + step * len(kernel.mmas) // 2 + held
 
     def tile(self, s: Schedule, rows: int, step: int, blocks: int = 1, pair: bool = False) -> Nest:
         kernel = self.kernel
@@ -227,6 +234,12 @@ class Footprint:
     def most_stages(self, s: Schedule, streams: list[Stage], room: int) -> int:
         """Of streams that have two, in so many more bytes. Few rows only wait for memory, and gain from more."""
         return min(2 + max(room, 0) * 2 // s.shared_bytes(streams), 8 if self.extents[0] <= FEW_ROWS else 4)
+
+
+def specialize_converters(s: Schedule, kernel: Kernel, registers: int, warpgroups: int) -> None:
+    """Share out among so many warpgroups the operands that are dequantized."""
+    for n, name in enumerate(kernel.converted):
+        s.specialize(name, f"converter {n % warpgroups}", 4, registers)
 
 
 def masks(kernel: Kernel) -> list[Expr]:

@@ -8,7 +8,7 @@ from tilesched.schedules.planner.combine import split_reduction
 from tilesched.schedules.planner.emit import launch, with_accumulators
 from tilesched.schedules.planner.kernel import Kernel
 from tilesched.schedules.planner.stores import offer
-from tilesched.schedules.policies import sm80, sm90, sm100, sparse, stencil, threads
+from tilesched.schedules.policies import merge, sm80, sm90, sm100, sparse, stencil, threads
 
 _POLICIES = {"mma.sync": sm80, "wgmma": sm90, "tcgen05": sm100}
 _ELEMENTWISE = ("spcompress", "spdecompress")
@@ -26,6 +26,9 @@ def schedule_kernel(s: Schedule, kernel: Kernel) -> None:
 
 
 def _schedule_by_policy(s: Schedule, kernel: Kernel) -> None:
+    if not kernel.matmuls and kernel.is_ragged:
+        launch(s, merge.schedule(s, kernel))
+        return
     if not kernel.matmuls:
         launch(s, stencil.schedule(s, kernel, kernel.stencil) if kernel.stencil else threads.schedule(s, kernel))
         return

@@ -38,6 +38,7 @@ GATHERING_REGISTERS = (248, 128)
 """Of the epilogue and of the other roles, where a warpgroup gathers an operand's rows."""
 # By the number of a chain's replicas: the registers of each, of the role that rescales, and of the others.
 REGISTERS = {1: [(232, 168, 96)], 2: [(192, 80, 48), (176, 104, 56)]}
+_CONVERTING, _CONVERTER_REGISTERS = [(216, 120, 80)], 96  # the same beside a warpgroup that dequantizes operands
 
 
 def mainloop(s: Schedule, kernel: Kernel) -> Nest:
@@ -205,7 +206,11 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
             and footprint.is_worthwhile(step, footprint.has_terms)
         ]
 
-    options = [r for r in ((2, 1) if is_simple else (1,)) if (r - 1) * LANES < max(m, 1) and steps_for(r)]
+    options = [
+        r
+        for r in ((2, 1) if is_simple and not kernel.converted else (1,))
+        if (r - 1) * LANES < max(m, 1) and steps_for(r)
+    ]
     replicas = s.choose("replicas", options)
     rows, step = replicas * LANES, s.choose("step", steps_for(replicas))
     looks_up = any(x.buffer not in kernel.labels for x in loads_in(*menus.masks(kernel)))
@@ -229,15 +234,17 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
         s.store_in(weights[0], firsts[0])
     s.tensorize([*firsts, *seconds], "tcgen05")
     passed, epilogue = menus.passed_on(s, kernel), menus.epilogue_of(s, kernel)
-    s.pipeline(streams, 2)
+    s.pipeline([*streams, *kernel.converted], 2)
 
     def room(*more: Stage) -> int:
-        return s.target.shared_bytes - 2 * BARRIER_ROOM - s.shared_bytes([*held, *streams, *passed, *more])
+        tiles = [*held, *streams, *kernel.converted, *passed, *more]
+        return s.target.shared_bytes - 2 * BARRIER_ROOM - s.shared_bytes(tiles)
 
     staged = [] if m <= FEW_ROWS else stage_results(s, nest, room(), widest=PIECE)
     s.pipeline(streams, footprint.most_stages(s, streams, room(*staged)))
 
-    own, rescaling, small = s.choose("registers", REGISTERS[replicas])
+    own, rescaling, small = s.choose("registers", _CONVERTING if kernel.converted else REGISTERS[replicas])
+    menus.specialize_converters(s, kernel, _CONVERTER_REGISTERS, 1)
     s.specialize(scores, "rows", 4, own, replicas)
     s.specialize([*staged, *epilogue], "rescale", 4, rescaling)
     s.specialize([*held, *streams], "loader", 1, small)

@@ -115,9 +115,9 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
         s.tensorize(x.name, "mma.sync", x.swapped)
     s.pipeline(streams, 2)
     if copier == "tma":
-        room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams])
+        room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *kernel.converted])
         s.pipeline(streams, footprint.most_stages(s, streams, room))
-        _specialize(s, [*held, *streams], [x.name for x in kernel.mmas], warps)
+        _specialize(s, [*held, *streams], [*kernel.converted, *(x.name for x in kernel.mmas)], warps)
     else:
-        s.specialize([*held, *streams, *(x.name for x in kernel.mmas)], "math", warps)
+        s.specialize([*held, *streams, *kernel.converted, *(x.name for x in kernel.mmas)], "math", warps)
     return nest

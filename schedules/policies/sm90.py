@@ -33,12 +33,15 @@ COMPUTING_REGISTERS = 56
 """For a step of a fused operand and for working it out, or for a piece of a short matmul."""
 _LOADING_REGISTERS = 64  # for the loads in flight of an epilogue that reads several tiles, as a gate's gradient does
 _SHORT_PIECE = 64
+_PROMOTED_REGISTERS = 32  # for a run of an 8-bit sum
 
 # By the number of a chain's consumer warpgroups: the registers of the producer, and of each of them.
 _CHAIN_REGISTERS = {1: (None, None), 2: (24, 240), 3: (32, 160)}
 _STEPS = (128, 176, 160, 192, 144, 112, 96, 80, 64, 256, 48, 32, 16)
 _LOOKING_UP = (40, 232)
 """For two consumer warpgroups: a producer that reads tables needs more."""
+_CONVERTING = {1: (40, 232, 120, 2), 2: (40, 200, 72, 1)}
+"""The same where operands are dequantized; then the registers of a warpgroup that does that, and how many may."""
 _WIDE_ROWS, _WIDE_REGISTERS = 64, (40, 136, 168)
 
 
@@ -135,10 +138,13 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     m, is_single = footprint.extents[0], len(kernel.chained + kernel.crossed) == 1
     # A delay would hold a stage that two matmuls read for two steps, and takes one instruction and not a loop of them.
     delays = [True, False] if is_single and not (footprint.shared or footprint.has_terms) else [False]
+    if _promotes(kernel):  # the threads wait for each run of such a sum
+        delays = [False]
     if len(kernel.mmas) > 1 and not footprint.has_terms:  # it also takes room, which long steps use better
         delays = [delays[0] and max(_steps(s, footprint, 2 * M, 2), default=0) >= min(M, footprint.extents[2])]
         footprint = replace(footprint, in_order=not delays[0])
-    shapes = [x for x in ((128, 2), (192, 3), (64, 1)) if x[0] - M < max(m, 1) and _steps(s, footprint, *x)]
+    shapes = [x for x in ((128, 2), (192, 3), (64, 1)) if not (kernel.converted and x[1] == 3)]
+    shapes = [x for x in shapes if x[0] - M < max(m, 1) and _steps(s, footprint, *x)]
     rows, warpgroups = s.choose("rows and warpgroups", shapes[:1] if footprint.in_order else shapes)
     nest = _tile_chain(s, footprint, rows, s.choose("step", _steps(s, footprint, rows, warpgroups)))
     kernel = nest.kernel
@@ -147,7 +153,9 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     passed = stage_crossed(s, kernel)
 
     def room(*more: Stage) -> int:
-        return s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *passed, *more])
+        return (
+            s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *kernel.converted, *passed, *more])
+        )
 
     staged = [] if m <= FEW_ROWS else stage_results(s, nest, room())
     if room(*staged) >= s.shared_bytes(held):
@@ -155,6 +163,9 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     s.pipeline(streams, footprint.most_stages(s, streams, room(*staged)))
 
     loader, registers = _LOOKING_UP if warpgroups == 2 and kernel.is_ragged else _CHAIN_REGISTERS[warpgroups]
+    if kernel.converted:
+        loader, registers, converting, teams = _CONVERTING[warpgroups]
+        menus.specialize_converters(s, kernel, converting, teams)
     names = [x.name for x in kernel.matmuls]
     # Issuing a TMA reduce stalls its warp for longer than the matmul beside it runs, so the producer gives up a warp.
     adds = [x.total for x in kernel.crossed if x.total and s.program.operations[x.total].instruction == "tma reduce"]
@@ -162,7 +173,7 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     s.specialize([*names[: len(kernel.mmas)], *passed, *staged, *kernel.results], "math", 4 * warpgroups, registers)
     for name in adds:
         s.specialize(name, "adder", 1, loader)
-    turns = [True, False] if delays[0] or len(names) == 2 else [False, True]
+    turns = [True, False] if delays[0] or (len(names) == 2 and not _promotes(kernel)) else [False, True]
     turns = [False] if warpgroups == 1 or kernel.crossed or (footprint.has_terms and len(names) > 2) else turns
     delayed, ping_pong = s.choose("delay and turns", [(a, b) for a in delays for b in turns])
     if delayed:
@@ -172,15 +183,25 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     return nest
 
 
+def _promotes(kernel: Kernel) -> bool:
+    kind = kernel.chained[0].instruction.kind
+    return bool(kind and kind.longest_sum)
+
+
 def _steps(s: Schedule, footprint: Footprint, rows: int, warpgroups: int) -> list[int]:
     """The steps of a chain's stream for which registers and shared memory have room."""
     kernel, (m, n, length, _) = footprint.kernel, footprint.extents
     held, streamed = rows * footprint.row_bytes() + BARRIER_ROOM, footprint.key_bytes() + footprint.vector_bytes
+    largest = LARGEST_ACCUMULATOR[warpgroups] + 8 * footprint.in_order
+    largest -= 32 if kernel.converted and warpgroups > 1 else 0
+    largest -= _PROMOTED_REGISTERS if _promotes(kernel) and warpgroups > 2 else 0
+    largest += 8 if footprint.is_fp8 and warpgroups < 3 else 0
     # Short steps in many stages suit a memory-bound chain, and powers of two never straddle a page.
     steps = [
         step
-        for step in ((128, 64, 256, 32, 16) if m <= FEW_ROWS or kernel.gathered else _STEPS)
-        if footprint.registers(step) <= LARGEST_ACCUMULATOR[warpgroups] + 8 * footprint.in_order
+        for step in ((128, 64, 256, 32, 16) if m <= FEW_ROWS or kernel.gathered or footprint.is_fp8 else _STEPS)
+        if step >= 64 or not footprint.is_fp8
+        if footprint.registers(step) <= largest
         and (warpgroups < 3 or (n <= 192 and not kernel.is_ragged))
         and held + 2 * step * streamed <= s.target.shared_bytes
         and footprint.is_worthwhile(step)
@@ -206,7 +227,9 @@ def _tile_chain(s: Schedule, footprint: Footprint, rows: int, step: int) -> Nest
     kernel = footprint.kernel
     blocks = s.choose("cluster", [1] if menus.masks(kernel) or footprint.extents[0] <= rows else [2, 1])
     nest = footprint.tile(s, rows, step, blocks)
-    if menus.is_online(s, kernel) and s.choose("relaxed", [True, False]):
+    if footprint.is_fp8:
+        s.interleave(kernel.chained[0].name)
+    elif menus.is_online(s, kernel) and s.choose("relaxed", [True, False]):
         menus.relax(s, kernel)
     return nest
 
@@ -215,7 +238,7 @@ def _feed_chain(s: Schedule, nest: Nest, footprint: Footprint) -> tuple[list[Sta
     held, streams = stage_chain_operands(s, nest, "tma", footprint.shared)
     for x in nest.kernel.matmuls:
         s.tensorize(x.name, "wgmma", x.swapped)
-    s.pipeline(streams, 2)
+    s.pipeline([*streams, *nest.kernel.converted], 2)
     return held, streams
 
 

@@ -56,7 +56,7 @@ def _multiply(operands, sparse, n, k, summed, a_kind, b_kind):
     accumulator = [(x.buffer, x.indices[0].value) for x in operands[: n // 2]]
     rest = [reader(x) for x in operands[n // 2 :]]
     held = rest[:4] if operands[n // 2].dtype == "uint32" else []
-    assert k == 16 or not (held or sparse), "narrow fragments and narrow sparse MMAs are not modelled"
+    assert k == 16 or not (sparse or (held and k != 32)), "tf32 fragments and narrow sparse MMAs are not modelled"
     # Like the fragments of A, the metadata is read as late as can be.
     metadata = rest.pop(len(held) + 1 + (not held)) if sparse else None
     names = (
@@ -69,6 +69,7 @@ def _multiply(operands, sparse, n, k, summed, a_kind, b_kind):
 
     def finish(warp, b, accumulates, a=None, selector=0, a_sign=1, b_sign=1, a_transposed=0, b_transposed=0):
         if held:
+            # An 8-bit A has columns 4 * (l % 4) to + 3 of each 16: as halfwords, those of a 16-bit A.
             words = np.array([lanes(get(warp.values)) for get in held])
             a_bits = _matrix(np.stack([words & 0xFFFF, words >> 16], axis=1)).astype("uint16")
         else:

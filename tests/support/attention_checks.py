@@ -22,11 +22,15 @@ def assert_fused(s, queries, keys, sizes=None):
 
     Workspaces are told by their extents, so the lengths should differ from the head sizes.
     """
+
+    def uses_tensor_cores(op):
+        return (op.instruction or "").split(" f8")[0] == tensor_cores(s.target)
+
     program = completed(s).program
     launches = [[op for op, _ in operations(x.body)] for x in split_launches(program, s.target, s.operator.name)]
     last = next((ops for ops in reversed(launches) if any(op.instruction for op in ops)), [])
-    assert len({op.name for op in last if op.instruction == tensor_cores(s.target)}) >= 2
-    assert all(op.instruction == tensor_cores(s.target) for op in last if is_matmul(op))
+    assert len({op.name for op in last if uses_tensor_cores(op)}) >= 2
+    assert all(uses_tensor_cores(op) for op in last if is_matmul(op))
     tensors = {tensor.name for tensor in (*program.signature.inputs, *program.signature.outputs)}
     for buffer in program.buffers:
         if buffer.memory == "global" and buffer.name not in tensors:

@@ -11,6 +11,7 @@ from tilesched.ir.dtypes import MANTISSA_BITS, numpy_type
 from tilesched.ir.matmul.contraction import is_matmul
 from tilesched.schedules import decode, mla_decode
 
+_COPIES = "_gathered", "_wide", "_dequantized"
 NO_PAGE = 2**30
 """In the slots of a table that no token reaches."""
 
@@ -22,7 +23,7 @@ def assert_one_pass(s):
     assert len(matmuls) == 2
     assert not [op.name for op in program.operations.values() if is_matmul(op) and op.name not in matmuls]
     assert program.paths[matmuls[1]][-1] in program.paths[matmuls[0]]
-    assert not [x.name for x in program.buffers if x.memory == "global" and x.name.endswith("_gathered")]
+    assert not [x.name for x in program.buffers if x.memory == "global" and x.name.endswith(_COPIES)]
 
 
 def tiles_of(s):
@@ -38,6 +39,14 @@ def stored(dense, lengths, page, shape, table):
         for j in range(length):
             cache[(table[b, j // page], slice(None), j % page) if page else (b, slice(None), j)] = dense[b, :, j]
     return cache
+
+
+def dequantized(dense, scale, by, page, table, dtype):
+    if by in ("tensor", "head"):
+        return dense.astype("float64") * scale[:, None, None]
+    b, h, j = np.indices(dense.shape[:3], sparse=True)
+    entry, row = (table[b, j // page] % len(scale), j % page) if page else (b, j)
+    return (dense.astype("float32") * scale[entry, h, row // (1 if by == "token" else by), None]).astype(dtype)
 
 
 def check_decode(execute, lengths, heads, length, dim, *, latent=False, counts=None, sizes=None, **options):
@@ -68,12 +77,20 @@ def check_decode(execute, lengths, heads, length, dim, *, latent=False, counts=N
         is_used = np.arange(table.shape[1]) * page < used[:, None]
         table[is_used] = rng.permutation(entries)[: is_used.sum()]
     dense = [drawn((len(used), shape[1], used.max(), shape[3])) for shape in laid.values()]
-    caches = [stored(x, used, page, shape, table).astype(dtype) for x, shape in zip(dense, laid.values(), strict=True)]
+    held = numpy_type(operator.signature.inputs[1].dtype)
+    dense = [(x.astype("float64") * (24 if held == "int8" else 1)).astype(held) for x in dense]
+    caches = [stored(x, used, page, shape, table) for x, shape in zip(dense, laid.values(), strict=True)]
+    caches = [(np.nan_to_num(x, nan=127) if held == "int8" else x).astype(held) for x in caches]
+    factors = [
+        np.float32(rng.uniform(0.5, 2, shapes[x]) / (24 if held == "int8" else 1)) for x in shapes if "scale" in x
+    ]
+    if factors:
+        dense = [dequantized(*x, options["scales"], page, table, dtype) for x in zip(dense, factors, strict=True)]
     caches = [np.ascontiguousarray(x[:, 0] if latent else heads_first(x)) for x in caches]
     q = drawn(shapes["Q"])
     indices = [np.int32(lengths), *[table] * bool(page), *([] if counts is None else [np.int32(counts)])]
 
-    found = execute(s, q, *caches, *indices)
+    found = execute(s, q, *caches, *indices, *factors)
     found, lse = found if options.get("lse") else (found, None)
     assert found.dtype == dtype
     q, found = heads_first(q), heads_first(found)

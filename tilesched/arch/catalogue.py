@@ -101,6 +101,8 @@ def select_instruction(name: str, op: Operation, program: Program, target: Targe
 def mma_candidates(entries: list[Instruction], matmul: Contraction, program: Program) -> list[Instruction]:
     """The MMA instructions among `entries` that take the types of `matmul`. Raises `Unfit` if none does."""
     if found := [entry for entry in entries if entry.kind and entry.kind.takes(matmul, program)]:
+        if program.signature.fast_accum:
+            found.sort(key=lambda entry: bool(entry.kind and entry.kind.longest_sum))
         return found
     kinds = listing(list(dict.fromkeys(entry.kind.name for entry in entries if entry.kind)))
     scales = "".join(f", with scales of {x.dtype} for each {matmul.block}" for x in matmul.scales[:1])

@@ -24,7 +24,7 @@ class Storage:
     """The tile shapes of the on-chip buffers."""
     registers: dict[str, RegisterLayout] = field(default_factory=dict)
     packed: frozenset[str] = frozenset()
-    """The 16-bit register buffers held two to a word, as tensor cores read them."""
+    """The register buffers of 8 or 16 bits that fill whole words, as tensor cores read them."""
     formats: dict[str, Format] = field(default_factory=dict)
     """The buffers in a layout that tensor cores dictate."""
 
@@ -52,7 +52,9 @@ class Storage:
         """The 32-bit registers that a register buffer takes in each thread."""
         count, dtype = len(self.registers[name].registers), self.buffers[name].dtype
         fields = fields_of(dtype) if is_tuple(dtype) else (dtype,)
-        return count // 2 if name in self.packed else count * sum(max(size_of(x) // 4, 1) for x in fields)
+        return (
+            count * size_of(dtype) // 4 if name in self.packed else count * sum(max(size_of(x) // 4, 1) for x in fields)
+        )
 
 
 @dataclass
@@ -132,10 +134,9 @@ class Site:
 
     def declare(self, name: str) -> None:
         dtype, count = self.storage.buffers[name].dtype, len(self.storage.registers[name].registers)
-        held = (
-            ("uint32", count // 2) if name in self.storage.packed else ("uint16" if is_narrow(dtype) else dtype, count)
-        )
-        self.arrays[name] = self.code.array(name, *held)
+        if name in self.storage.packed:
+            dtype, count = "uint32", self.storage.words(name)
+        self.arrays[name] = self.code.array(name, "uint16" if is_narrow(dtype) else dtype, count)
 
     def global_address(self, access: Load, contiguous: bool = False) -> Expr:
         strides: list[Expr | int] = [stride_of(access.buffer, d) for d in range(len(access.indices))]

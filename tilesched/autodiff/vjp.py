@@ -46,7 +46,7 @@ def vjp(operator: Operator, wrt: Sequence[str | int] | str | int | None = None) 
         adjoints.graph.put(Definition(result, adjoints.axes_of(tensor.name), value))
 
     def assembled(inputs: Sequence[Tensor], outputs: Sequence[Tensor], stages: Sequence[Definition]) -> Program:
-        return assemble(inputs, outputs, stages, signature.tf32, signature.deterministic)
+        return assemble(inputs, outputs, stages, signature.tf32, signature.deterministic, (), signature.fast_accum)
 
     for graph in (rules, adjoints.graph):
         graph.stages = {x: replace(y, value=shifts.with_saved_totals(y.value)) for x, y in graph.stages.items()}

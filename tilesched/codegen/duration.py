@@ -18,7 +18,7 @@ def block_nanoseconds(unit: Unit) -> Expr:
     scalar: Expr = ZERO
     bits: Expr = ZERO
     for op, path in operations(unit.body):
-        trips = product(_count(loop.stop - loop.start) for loop in path if loop.kind not in ("block", "cluster"))
+        trips = product(_count(x.typical or x.stop - x.start) for x in path if x.kind not in ("block", "cluster"))
         points = product(_count(axis.size) for axis in op.axes) * trips
         if instruction_of(op).kind:
             tensor += points

@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 from tilesched.errors import DeclarationError
@@ -30,7 +31,8 @@ class Operator:
 
     `tf32` permits tensor cores to multiply float32 inputs with 10 bits of mantissa. `deterministic=False` permits
     float sums by atomics, whose last bits vary from run to run. `updates` maps an output to the input in whose memory
-    it lives: a kernel then updates that input in place, and returns it.
+    it lives: a kernel then updates that input in place, and returns it. `fast_accum` permits tensor cores to add up
+    8-bit floats without promotion to float32.
     """
 
     program: Program
@@ -46,13 +48,15 @@ class Operator:
         tf32: bool = False,
         deterministic: bool = True,
         updates: Mapping[Any, Any] | None = None,
+        fast_accum: bool = False,
     ) -> None:
         from tilesched.frontend.graph import read_graph  # only declaring needs TVM
 
-        for keyword, value in (("tf32", tf32), ("deterministic", deterministic)):
+        for keyword, value in (("tf32", tf32), ("deterministic", deterministic), ("fast_accum", fast_accum)):
             if value not in (True, False):
                 raise DeclarationError(f"Operator: {keyword} must be True or False, not {value!r}.")
-        self.program, self.tensor_names = read_graph(inputs, outputs, bool(tf32), bool(deterministic), updates)
+        program, self.tensor_names = read_graph(inputs, outputs, bool(tf32), bool(deterministic), updates)
+        self.program = replace(program, signature=replace(program.signature, fast_accum=bool(fast_accum)))
         self.name = encodable(name or self.signature.outputs[0].name)
 
     @classmethod
@@ -111,6 +115,7 @@ class Operator:
         }
         # Defaults are left out, since logs hold the keys of operators without these entries.
         data |= {"tf32": True} if self.signature.tf32 else {}
+        data |= {"fast_accum": True} if self.signature.fast_accum else {}
         data |= {"updates": [list(pair) for pair in self.signature.updates]} if self.signature.updates else {}
         return data if self.signature.deterministic else data | {"deterministic": False}
 
@@ -149,7 +154,13 @@ class Operator:
             tf32, deterministic = data.get("tf32") is True, data.get("deterministic") is not False
             updates = [(encodable(output), encodable(source)) for output, source in data.get("updates", ())]
             program = assemble(
-                [*map(tensor, data["inputs"])], outputs, [*stages.values()], tf32, deterministic, updates
+                [*map(tensor, data["inputs"])],
+                outputs,
+                [*stages.values()],
+                tf32,
+                deterministic,
+                updates,
+                data.get("fast_accum") is True,
             )
             if fault := misplaced_scan(program):
                 raise ValueError(fault)
@@ -168,6 +179,7 @@ class Operator:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, tensors)) for tensors in (self.signature.inputs, self.signature.outputs))
         text = f"{self.name}({inputs}) -> {outputs}" + (", with tf32" if self.signature.tf32 else "")
+        text += ", with fast_accum" if self.signature.fast_accum else ""
         text += "".join(f", {output} updates {source}" for output, source in self.signature.updates)
         return text if self.signature.deterministic else f"{text}, not deterministic"
 

@@ -49,6 +49,7 @@ def assemble(
     tf32: bool = False,
     deterministic: bool = True,
     updates: Sequence[tuple[str, str]] = (),
+    fast_accum: bool = False,
 ) -> Program:
     """The unscheduled program for `stages`, without those that no output needs. See `Signature.updates`."""
     whole = {x.tensor.name: Operation(x.tensor.name, x.axes, x.value, x.combiner, store=x.store) for x in stages}
@@ -69,7 +70,7 @@ def assemble(
     signature = Signature(
         tuple(inputs), tuple(outputs), tuple(dict.fromkeys(variables)), tuple(requirements.items()), tf32, deterministic
     )
-    signature = replace(signature, updates=_checked_updates(signature, updates))
+    signature = replace(signature, updates=_checked_updates(signature, updates), fast_accum=fast_accum)
     declared = {stage.tensor.name: stage.declared for stage in stages}
     buffers = tuple(Buffer(t.name, t.shape, t.dtype, declared=declared.get(t.name)) for t in tensors.values())
     return Program(signature, buffers, statements)
@@ -123,6 +124,7 @@ def rebuild(program: Program, values: Mapping[Var, Expr], anonymous: bool = Fals
         signature.tf32,
         signature.deterministic,
         [(names[output], names[source]) for output, source in signature.updates],
+        signature.fast_accum,
     )
 
 

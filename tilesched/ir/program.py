@@ -226,6 +226,8 @@ class For(Nest):
     """Rasterization: blocks visit this many iterations of this loop for each iteration of the next block loop."""
     paired: bool = False
     """The two blocks of this cluster loop are a CTA pair, and run one 2-CTA MMA."""
+    typical: Expr | None = None
+    """For estimates of time, the mean extent of a loop that takes it from a table."""
 
     def changed(self, change: Change) -> Self:
         body = tuple(statement.changed(change) for statement in self.body)

@@ -49,6 +49,8 @@ class Signature:
     """Results are the same bits from run to run. Otherwise floats may be summed by atomics, in any order."""
     updates: tuple[tuple[str, str], ...] = ()
     """The names of each output that lives in an input's memory, and of that input."""
+    fast_accum: bool = False
+    """Tensor cores may add up 8-bit floats in their own short accumulator, without promotion to float32."""
 
     @property
     def updated(self) -> dict[int, int]:

@@ -40,7 +40,7 @@ def folded_parts(e: Expr) -> Folded | None:
 
 def fold_exponents(unit: Unit) -> Unit:
     """`exp(x * c - m * c)`, where a row shares `m`, becomes `exp2(fma(x, s, -m * s))`."""
-
+    is_lazy = any(op.lazy for op, _ in operations(unit.body))
     roles = {op.name: op.role for op, _ in operations(unit.body) if unit.storage.memory(op.name) == "register"}
 
     def estimate(shift: Expr, reader: Operation) -> Expr:
@@ -56,12 +56,27 @@ def fold_exponents(unit: Unit) -> Unit:
             ):
                 scale = _exponent_scale(estimate(m, reader), a.value)
                 return call("exp2", fma(x, scale, -m * scale))
+            case Call("mul", (Call("exp2", (power,)), Const(factor))) if not is_lazy and (fold := folded_parts(power)):
+                return _with_factor(fold, float(factor))
         return None
 
     def fold(op: Statement) -> list[Statement] | None:
         return [replace(op, value=rewrite(op.value, partial(folded, op)))] if isinstance(op, Operation) else None
 
     return replace(unit, body=transform(unit.body, fold))
+
+
+def _with_factor(fold: Folded, factor: float) -> Expr | None:
+    """Add a power of two to the row's shift, as for weights that are scaled up to fill the range of an 8-bit float.
+
+    A shift so large that the sum would be rounded goes without it, which moves its scores by under their last place.
+    """
+    mantissa, exponent = math.frexp(factor)
+    if mantissa != 0.5 or (offset := exponent - 1) < 1:
+        return None
+    score, scale, shift = fold.power.children
+    fits = less(call("abs", shift), const(2.0**23 * (offset & -offset), "float32"))
+    return call("exp2", fma(score, scale, select(fits, shift + float(offset), shift)))
 
 
 def _exponent_scale(maximum: Expr, scale: float) -> Expr:

@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.common.look_back import publishes
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import INDEX
-from tilesched.ir.expr import Const, Expr, Load, Sum, Var, at_most, equal, minimum, product, select
+from tilesched.ir.expr import Call, Const, Expr, Load, Sum, Var, at_most, equal, minimum, product, select
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.lowered.thread import BLOCK, BLOCKS, TICKET
 from tilesched.ir.program import Body, For, Let, Statement, descend, transform
-from tilesched.ir.rewrite import loads, with_children
+from tilesched.ir.rewrite import loads, rewrite, with_children
 from tilesched.lower.unit import Unit, tasks_in
 from tilesched.schedule.grid import max_trip_count
 
@@ -41,6 +41,7 @@ def map_to_grid(unit: Unit) -> Unit:
         )
     tile = Var("tile", "grid", INDEX, 0, max(min(tiles.high, MOST_TILES) - 1, 0))
     body = _read_once(unit, _multicast(body, cluster) if unit.target.supports("multicast") else body, blocks)
+    body = transform(body, partial(_look_up_once, unit, frozenset(loop.var for loop in bound)))
     counts = {x.var: Var(f"{x.var.name}#count", "grid", INDEX, *x.stop.bounds) for x in blocks if loads(x.stop)}
     counted = [replace(loop, stop=counts.get(loop.var, loop.stop)) for loop in blocks]
     body = (*position(counted, tile), *body)
@@ -127,6 +128,25 @@ def _read_once(unit: Unit, body: Body, blocks: list[For]) -> Body:
 
     body = tuple(node.changed(named) for node in body) if listed else body
     return (*(Let(var, e) for e, var in names.items()), *body)
+
+
+def _look_up_once(unit: Unit, bound: frozenset[Var], loop: Statement) -> list[Statement] | None:
+    """Hoist a tile's lookups out of its mainloop, where `balance` has given each block a loop over a run of tiles."""
+    if not isinstance(loop, For) or not loop.typical:
+        return None
+    names: dict[Expr, Var] = {}
+    known = {*bound, loop.var}
+
+    def named(e: Expr) -> Expr | None:
+        match e:
+            case Call("cast", (Load() as x,)) if e.dtype == INDEX and unit.storage.memory(x.buffer) == "global":
+                if all(var in known or var.kind == "size" for var in x.variables):
+                    known.add(names.setdefault(e, Var(f"entry#{len(names)}", "grid", INDEX, *e.bounds)))
+                    return names[e]
+        return None
+
+    body = tuple(node.changed(lambda e: rewrite(e, named)) for node in loop.body)
+    return [replace(loop, body=(*(Let(var, e) for e, var in names.items()), *body))]
 
 
 def _multicast(body: Body, cluster: dict[Var, int]) -> Body:

@@ -85,7 +85,8 @@ class _Inference:
         for task in self.tasks:
             for name, layout in (self.dictated(task) or (None, {}))[1].items():
                 self.known.setdefault(name, layout)
-                self.packed |= {name} if BITS[self.storage.buffers[name].dtype] == 16 else set()
+                bits = BITS[self.storage.buffers[name].dtype]
+                self.packed |= {name} if bits == 16 or (bits == 8 and instruction_of(task).kind) else set()
         for task in filter(self.is_lone_stencil, self.tasks):
             if task.name not in self.known and (boxes := stencil_layout(task, self.storage, self.warps[task.name])):
                 self.known[task.name] = boxes

@@ -11,6 +11,7 @@ from tilesched.ir.signature import Tensor
 from tilesched.ir.text import listing, unique
 from tilesched.schedule.handles import Refusal, Stage
 from tilesched.schedule.reindexing import unplaced
+from tilesched.schedule.split_kv import ACROSS_BLOCKS
 
 
 def materialize(program: Program, stage: Stage, why: str, rounded: bool | None = None) -> tuple[Program, Stage]:
@@ -56,7 +57,8 @@ def subprogram(program: Program, stages: Iterable[str], recomputed: Iterable[str
     updates = [(output, program.by_name[source]) for output, source in program.signature.updates if output in own]
     sources |= dict.fromkeys(source for output, source in updates if program.operations[output].is_partial)
     inputs = tuple(Tensor(x.name, x.shape, x.dtype) for x in sources)
-    buffers = [*(Buffer(x.name, x.shape, x.dtype) for x in inputs), *(program.by_name[op.name] for op in ops)]
+    buffers = [Buffer(x.name, x.shape, x.dtype, why=x.why if x.why == ACROSS_BLOCKS else None) for x in sources]
+    buffers += [program.by_name[op.name] for op in ops]
     outputs = tuple(Tensor(x.name, x.shape, x.dtype) for x in buffers if x.name in own and is_needed(x.name))
     used = {var for buffer in buffers for extent in buffer.shape for var in extent.variables}
     used.update(var for op in ops for e in op.expressions for var in e.variables)

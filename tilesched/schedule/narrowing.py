@@ -160,6 +160,8 @@ class Narrowing:
                 return 1
             case Call("select", (_, a, b)):
                 return max(self.magnitude(a), self.magnitude(b))
+            case Call("min", (Call("max", (_, Const(least))), Const(greatest))):
+                return float(max(abs(least), abs(greatest)))
             case Call("mul", (a, b)):
                 return self.magnitude(a) * self.magnitude(b)
             case Call("div", (a, Const(divisor))) if divisor:

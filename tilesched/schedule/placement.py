@@ -89,7 +89,22 @@ def scope_of(program: Program, loop: Loop, stage: str, readers: list[str]) -> Pa
     return scope
 
 
+def _stored_by_each(program: Program, op: Operation, loop: For) -> Program | None:
+    """Move an elementwise output into a loop beside it, each of whose iterations then stores the same values."""
+    path = program.paths[op.name]
+    is_beside = bool(path) and path == program.path_to(loop)[:-1] and loop.stop.low > 0
+    is_plain = not (op.combiner or op.is_atomic or op.name in dict(program.signature.updates))
+    if not (is_beside and is_plain and program.is_output(op.name)) or program.readers(op.name):
+        return None
+    start, stop = sorted(map(path[-1].body.index, (op, loop)))
+    if _dependence(path[-1].body[start : stop + 1], (op,)):
+        return None
+    return program.replaced(op).replaced(loop, replace(loop, body=(*loop.body, op)))
+
+
 def compute_at(program: Program, stage: Stage, loop: Loop) -> tuple[Program, None]:
+    if moved := _stored_by_each(program, stage.operation(program), loop.find(program)):
+        return moved, None
     op, buffer = _intermediate(program, stage), stage.buffer(program)
     readers = [reader.name for reader in program.readers(op.name)]
     scope = scope_of(program, loop, op.name, readers)

@@ -18,10 +18,12 @@ from tilesched.ir.text import listing, unique
 from tilesched.schedule import (
     algebra,
     aligning,
+    balancing,
     chunking,
     collectives,
     grid,
     hardware,
+    interleaving,
     kernels,
     lazy_rescale,
     loops,
@@ -41,6 +43,7 @@ from tilesched.schedule import (
     staging,
     terms,
     updating,
+    widening,
 )
 from tilesched.schedule.arguments import (
     as_axis,
@@ -69,7 +72,7 @@ PRIMITIVES = frozenset(
     "partition_loop merge_loops delay take_turns set_memory store_in relax_maximum rfactor repack segment "
     "gather pack split_operand align unflatten mask_gather recompute materialize begin_kernel end_kernel "
     "scatter compute_before reuse chunk sign_magnitude polynomial_exp store_across flatten restrict "
-    "chunk_scan carry look_back split_phases store_changes permute".split()
+    "chunk_scan carry look_back split_phases store_changes permute widen interleave balance".split()
 )
 
 
@@ -190,9 +193,14 @@ class Schedule:
         """Run two neighbouring loops of one extent as one, which keeps the first's name."""
         return self._apply(placement.merge_loops, as_loop("merge_loops", first), as_loop("merge_loops", second))
 
-    def partition_loop(self, loop: Loop) -> None:
-        """Skip the steps of a reduction that a condition rules out, and test it only in tiles that it cuts."""
-        self._apply(partition.partition_loop, as_loop("partition_loop", loop))
+    def partition_loop(self, loop: Loop, ranges: bool = False, finite: bool = False) -> None:
+        """Skip the steps of a reduction that a condition rules out, and test it only in tiles that it cuts.
+
+        With `ranges`, bounds that a tensor gives for each step make a range of steps, and not a list.
+        With `finite`, a mask of a large finite value skips steps too, wherever that cannot change the result.
+        """
+        options = {"ranges": bool(ranges) or None, "finite": bool(finite) or None}
+        self._apply(partition.partition_loop, as_loop("partition_loop", loop), **options)
 
     def segment(self, loop: Loop) -> Stage:
         """Start the tiles of `loop` anew wherever an index that its stages look up by the row changes.
@@ -448,6 +456,14 @@ class Schedule:
             raise ScheduleError(f"rfactor: expected a reduced axis or its loop, but got {described(axis)}.")
         return self._apply(split_k.rfactor, axis, plain(factor))
 
+    def balance(self, loop: Loop, blocks: int) -> Loop:
+        """Split-KV by actual length: give `blocks` blocks equal runs of the steps that `loop` has in all its tiles.
+
+        Returns the loop over the blocks, which replaces those around `loop`. New stages find each block's run before
+        it, and merge the partial results after it.
+        """
+        return self._apply(balancing.balance, as_loop("balance", loop), plain(blocks))
+
     def scatter(self, stage: StageLike) -> Stage:
         """Make a reduction whose terms count only where `index[i] == v` linear in its terms, and return what does so.
 
@@ -510,6 +526,13 @@ class Schedule:
         """
         return self._apply(algebra.extract_operand, self._stage("extract_operand", stage))
 
+    def widen(self, stage: StageLike, reader: StageLike, dtype: object) -> Stage:
+        """Let `reader` read a copy in float16 or bfloat16 of a tensor of 8 bits, and return the copy.
+
+        No value changes. Placed in shared memory, the copy lets tensor cores multiply the tensor by 16-bit floats.
+        """
+        return self._apply(widening.widen, self._stage("widen", stage), self._stage("widen", reader), canonical(dtype))
+
     def split_operand(self, stage: StageLike) -> Stage:
         """Make a stage of three bfloat16 terms that add up to a matmul's float32 operand, and sum over those too.
 
@@ -517,6 +540,13 @@ class Schedule:
         If it is float32, it becomes three, and the sum is over the six largest of the nine products.
         """
         return self._apply(terms.split_operand, self._stage("split_operand", stage))
+
+    def interleave(self, stage: StageLike) -> None:
+        """Reorder each 16 terms of an 8-bit matmul in both operands' stages, which it alone may read.
+
+        If the first is computed from another matmul's accumulator, it then stays in each thread's registers.
+        """
+        self._apply(interleaving.interleave, self._stage("interleave", stage))
 
     def sign_magnitude(self, stage: StageLike) -> tuple[Stage, ...]:
         """Let a matmul of 8-bit integers read copies that are stored as sign and magnitude, and return those."""

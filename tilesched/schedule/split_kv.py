@@ -23,13 +23,16 @@ def split_steps(program: Program, handle: Loop, count: int) -> tuple[Program, Lo
     inside = [op for op, _ in operations(loop.body)]
     in_nest = [op for op, _ in operations(path[:1])]
     later = in_nest[in_nest.index(inside[-1]) + 1 :]
-    results = _results(program, loop, check_count("the number of splits", count), inside, later)
+    check_count("the number of splits", count)
+    results = merged_reductions(program, loop, inside, later)
+    if count > loop.stop.high:
+        raise Refusal(f"{handle.name} has only {loop.stop.high} steps for {count} splits.")
 
     names = {axis.var.name for op in in_nest for axis in op.axes}
     splits = whole_axis(unique("part", names), ZERO, const(count))
     split = counter(unique(f"{handle.name}_part", program.loops), "loop", count)
     strided, window = _round_robin(loop, split, count), replace(splits, start=split, size=ONE)
-    merging = _Merging(program, splits)
+    merging = Merging(program, splits)
     copies = [merging.add(op, window) for op in results]
     epilogue = [merging.untiled(op) for op in later]
 
@@ -54,15 +57,11 @@ def split_steps(program: Program, handle: Loop, count: int) -> tuple[Program, Lo
     return program.replaced(path[0], nest, *merging.stages, *epilogue), Loop(split.name)
 
 
-def _results(
-    program: Program, loop: For, count: int, inside: list[Operation], later: list[Operation]
-) -> list[Operation]:
+def merged_reductions(program: Program, loop: For, inside: list[Operation], later: list[Operation]) -> list[Operation]:
     """The reductions of `loop` that are needed after it. That includes the maximum of any online sum."""
     name, carried = loop.var.name, [op for op in inside if op.is_carried_by(loop)]
     if not carried or loop.kind != "serial":
         raise Refusal(f"{name} is no serial loop over the steps of a reduction.")
-    if count > loop.stop.high:
-        raise Refusal(f"{name} has only {loop.stop.high} steps for {count} splits.")
     for op in carried:
         steps = [x for x in program.paths[op.name] if op.is_carried_by(x)]
         if program.by_name[op.name].memory == "global" or steps != [loop] or program.paths[op.name][-1] is not loop:
@@ -103,7 +102,7 @@ def _round_robin(loop: For, split: Expr, count: int) -> For:
     return For(assign(loop.body, {loop.var: step}), var, trips)
 
 
-class _Merging:
+class Merging:
     """Builds the whole-tensor stages that merge the splits."""
 
     def __init__(self, program: Program, splits: Axis) -> None:
@@ -138,19 +137,23 @@ class _Merging:
         self.stages.append(Operation(merged, (*self.whole(op), replace(self.splits, reduced=True)), term, op.combiner))
         return Operation(stored, (window, *op.spatial), self.of_split(op.name, own))
 
+    def rescale_to_merged(self, rescale: str) -> tuple[Operation, Expr]:
+        """The maximum behind a rescale factor, and along its axes, the factor from a split's to the overall one."""
+        states = (running_state(self.program, self.program.operations[name]) for name in self.merged)
+        state = next((state for state in states if state and state.rescale.name == rescale), None)
+        if state is None:
+            raise Refusal(
+                f"the sums of this loop must use its maximum with one exponent scale, which {rescale} does not."
+            )
+        maximum = state.maximum
+        old = self.of_split(self.stored[maximum.name], own_element(maximum, self.program, maximum.name))
+        new = finite_value(replace(maximum, name=self.merged[maximum.name]), self.program)
+        return maximum, rewrite_loads(state.rescale.value, lambda x: old if x.buffer == state.before.name else new)
+
     def weight(self, rescale: str) -> str:
-        """The stage that holds the rescale factor from each split's maximum to the overall maximum."""
+        """The stage that holds that factor for each split."""
         if rescale not in self.weights:
-            states = (running_state(self.program, self.program.operations[name]) for name in self.merged)
-            state = next((state for state in states if state and state.rescale.name == rescale), None)
-            if state is None:
-                raise Refusal(
-                    f"the sums of this loop must use its maximum with one exponent scale, which {rescale} does not."
-                )
-            maximum = state.maximum
-            old = self.of_split(self.stored[maximum.name], own_element(maximum, self.program, maximum.name))
-            new = finite_value(replace(maximum, name=self.merged[maximum.name]), self.program)
-            value = rewrite_loads(state.rescale.value, lambda x: old if x.buffer == state.before.name else new)
+            maximum, value = self.rescale_to_merged(rescale)
             self.weights[rescale] = self.buffer(f"{maximum.name}_weight", maximum.name, self.splits.size)
             self.stages.append(Operation(self.weights[rescale], (self.splits, *self.whole(maximum)), value))
         return self.weights[rescale]

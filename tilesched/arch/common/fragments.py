@@ -3,6 +3,7 @@
 from tilesched.arch.common.matrices import matrices
 from tilesched.arch.instruction import Unfit
 from tilesched.arch.site import Site, Storage
+from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import Load
 from tilesched.ir.lowered.layout import RegisterLayout, fragment_layout
 from tilesched.ir.lowered.task import Task
@@ -17,13 +18,13 @@ def fragment_layouts(
 ) -> tuple[RegisterLayout, dict[str, RegisterLayout]]:
     x = matrices(task)
 
-    def of(access: Load, columns: Axis) -> RegisterLayout:
+    def of(access: Load, columns: Axis, run: int = 2) -> RegisterLayout:
         spans = [next(d for d, i in enumerate(access.indices) if axis.var in i.variables) for axis in (x.m, columns)]
-        return fragment_layout(storage.shapes[access.buffer], warps, spans[0], spans[1], across)
+        return fragment_layout(storage.shapes[access.buffer], warps, spans[0], spans[1], across, run)
 
     layouts = {task.name: of(task.target, x.n)}
     if storage.memory(x.a.buffer) == "register":
-        layouts[x.a.buffer] = of(x.a, x.k)
+        layouts[x.a.buffer] = of(x.a, x.k, 32 // BITS[x.a.dtype])
     sizes = [1 if axis.reduced else size for axis, size in zip(task.axes, task.sizes, strict=True)]
     return fragment_layout(sizes, warps, task.axes.index(x.m), task.axes.index(x.n), across), layouts
 
@@ -48,5 +49,6 @@ def held_operand(task: Task, site: Site) -> list[Load]:
     if site.storage.memory(x.a.buffer) != "register":
         return []
     sizes = [size if axis in (x.m, x.k) else 1 for axis, size in zip(task.axes, task.sizes, strict=True)]
-    layout = fragment_layout(sizes, site.warps, task.axes.index(x.m), task.axes.index(x.k))
-    return [site.register(x.a.buffer, r // 2) for r in register_numbers(task, site, x.a, layout)[::2]]
+    run = 32 // BITS[x.a.dtype]
+    layout = fragment_layout(sizes, site.warps, task.axes.index(x.m), task.axes.index(x.k), run=run)
+    return [site.register(x.a.buffer, r // run) for r in register_numbers(task, site, x.a, layout)[::run]]

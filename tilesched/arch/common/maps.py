@@ -43,10 +43,11 @@ def map_registers(task: Task, site: Site) -> None:
     code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
     if task.name in site.storage.packed:
         by_register = {point.registers[task.target]: point for point in points}
-        for n in sorted(by_register)[::2]:
-            word = scalars.stored_word([by_register[n], by_register[n + 1]])
+        run = 32 // BITS[task.target.dtype]
+        for n in sorted(by_register)[::run]:
+            word = scalars.stored_word([by_register[n + lane] for lane in range(run)])
             with code.when(scalars.value(task.owns, by_register[n])):
-                code.assign(site.register(task.name, n // 2), word)
+                code.assign(site.register(task.name, n // run), word)
         return
     values: list[Expr] = []
     if is_narrow(dtype := task.target.dtype) and isinstance(task.value, Call) and task.value.op == "cast":

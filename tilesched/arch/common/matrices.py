@@ -88,8 +88,11 @@ def check_order(kind: Kind, operand: Load, k: Axis) -> None:
         raise Unfit(f"{show(operand)} is not contiguous along {k.var.name}, as it must be for {kind.name} here.")
 
 
-def check_tiles(op: Operation, program: Program, kind: Kind, home: str) -> Matrices:
-    """Check an MMA's types and memories. The accumulator must be in the memory `home`, where A may be too."""
+def check_tiles(op: Operation, program: Program, kind: Kind, home: str, held: tuple[str, ...] = ()) -> Matrices:
+    """Check an MMA's types and memories. The accumulator must be in the memory `home`, where A may be too.
+
+    In registers, A has 16 bits, or one of the types `held`.
+    """
     found, matmul, result = matrices(op), scaled_contraction(op), program.by_name[op.name]
     if not matmul or not kind.takes(matmul, program):
         raise Unfit(f"it multiplies {found.a.dtype} by {found.b.dtype}, not {kind.name}.")
@@ -101,8 +104,8 @@ def check_tiles(op: Operation, program: Program, kind: Kind, home: str) -> Matri
     for operand, allowed in ((found.a, ("shared", home)), (found.b, ("shared",))):
         if (memory := program.by_name[operand.buffer].memory) not in allowed:
             raise Unfit(f"its operand {operand.buffer} is in {memory} memory. Stage it with cache_read(..., 'shared').")
-        if memory == "register" and BITS[operand.dtype] != 16:
-            raise Unfit(f"only operands of 16 bits can come from registers, and {operand.buffer} is {operand.dtype}.")
+        if memory == "register" and BITS[operand.dtype] != 16 and operand.dtype not in held:
+            raise Unfit(f"{operand.buffer} is {operand.dtype}, which this instruction cannot take from registers.")
         check_order(kind, operand, found.k_of(operand))
     if found.sparsity:
         check_metadata(found.sparsity, found.k)

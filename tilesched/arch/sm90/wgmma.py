@@ -47,7 +47,7 @@ def column_step(kind: Kind, columns: int) -> int:
 
 
 def _accepts(kind: Kind, op: Operation, program: Program) -> None:
-    x = check_tiles(op, program, kind, "register")
+    x = check_tiles(op, program, kind, "register", F8.elements)
     check_size(x.m, "M", M)
     check_size(x.n, "N", column_step(kind, x.sizes[1]), LARGEST_N * (1 if kind.sparse else _MOST_ACROSS))
     check_size(x.k, "K", 2 * PAIR if kind.sparse else x.step)
@@ -111,7 +111,7 @@ class _Issuer:
         b_operand, b_order = self.described(x.b, x.n, right * self.columns + column, spread * step, spread * x.step)
         a_operands: list[Expr]
         if self.held:
-            a_operands, orders = [*self.held[(block * depth + step) // 4 :][:4]], [b_order]
+            a_operands, orders = [*self.held[(block * depth + step) // x.step * 4 :][:4]], [b_order]
         else:
             a_operand, a_order = self.described(x.a, x.m, down * M + self.rows[block], step, x.step)
             a_operands, orders = [a_operand], [a_order, b_order]
@@ -186,7 +186,7 @@ _KINDS = {
     "wgmma": F16,
     "wgmma tf32": TF32,
     "wgmma f8": SHORT_F8,
-    "wgmma f8 fast": F8,  # chosen only by name: fast accumulation, without promotion
+    "wgmma f8 fast": F8,  # without promotion: chosen by name, or where the operator permits it
     "wgmma i8": I8,
     "wgmma sparse": SPARSE_F16,
 }
