@@ -14,6 +14,7 @@ LAYERS = [
     "ir",
     "runtime",
     "torch",
+    "jax",
     "frontend",
     "arch",
     "schedule",

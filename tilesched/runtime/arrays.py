@@ -169,7 +169,10 @@ class _Jax(Library):
 
     def device(self, array: Any) -> int | None:
         if isinstance(array, sys.modules["jax"].core.Tracer):
-            raise ArgumentError("A kernel cannot be called inside jax.jit or another JAX transformation.")
+            raise ArgumentError(
+                "A kernel cannot be called directly inside jax.jit or another JAX transformation. "
+                "Call tilesched.jax.custom_call(kernel) in its place."
+            )
         return super().device(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int, like: Any) -> Any:

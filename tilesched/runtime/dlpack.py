@@ -35,6 +35,12 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def address(capsule: Any) -> int:
+    """The address alone, which takes less time than `read`."""
+    tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
+    return int((tensor.data or 0) + tensor.byte_offset)
+
+
 def read(capsule: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str]:
     """The address, shape, strides and dtype. The capsule is not consumed, and must outlive their use."""
     tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))

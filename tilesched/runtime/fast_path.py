@@ -130,7 +130,7 @@ def bind(torch, api, empty_here):
 
 @cache
 def _unrolled(form: _Form) -> Callable[..., Run]:
-    """Compile `_RUN` for a form. Loops over the tensors and calls of helpers would cost about as much as the checks.
+    """Compile `_RUN` for a form, which spares each call the loops over its tensors. Only numbers are pasted in.
 
     Tensor n is `xn`, and its address `pn`. A workspace outlives the launches, and is then freed in stream order.
     """

@@ -114,7 +114,7 @@ class Kernel:
         signature, arrays = self.plan.signature, (*inputs, *(outputs or ()))
         signature.check_count(len(inputs))
         if any(array is None for array in inputs):
-            kernel = self._without(tuple(None if array is None else True for array in inputs))
+            kernel = self.without(inputs)
             return kernel(*(array for array in inputs if array is not None), out=outputs, stream=stream, **scalars)
         if outputs is not None and len(outputs) != len(signature.outputs):
             raise ArgumentError(f"{self.name} has {len(signature.outputs)} outputs, but out= gives {len(outputs)}.")
@@ -179,7 +179,10 @@ class Kernel:
             )
             raise ArgumentError(f"The arrays must all be on one GPU, or all be NumPy arrays; {', '.join(places)}.")
         if JAX in libraries[len(inputs) :]:
-            raise ArgumentError("JAX arrays are immutable, so they cannot be given as out=, or be updated.")
+            raise ArgumentError(
+                "JAX arrays are immutable, so they cannot be given as out=. "
+                "To update one, call tilesched.jax.custom_call(kernel)."
+            )
         library = libraries[0] if libraries else OTHER  # allocates the results
         home = next((owner for owner in libraries if owner.has_streams), OTHER)  # stream and workspaces
         handle = home.stream(device) if stream is None else stream_handle(stream)
@@ -229,8 +232,11 @@ class Kernel:
         for n in filter(lambda n: n >= count, copies):
             library.copy(copies[n], arrays[n])
 
-    def _without_uncached(self, given: tuple[bool | None, ...]) -> "Kernel":
+    def without(self, inputs: Sequence[Any]) -> "Kernel":
         """The kernel without the inputs that are None, which no launch may read."""
+        return self._without(tuple(None if array is None else True for array in inputs))
+
+    def _without_uncached(self, given: tuple[bool | None, ...]) -> "Kernel":
         read = {name for variant in self.plan.variants for launch in variant.launches for name in launch.tensors}
         return Kernel(replace(self.plan, signature=self.plan.signature.without(given, read)), origin=self.origin)
 
