@@ -56,7 +56,7 @@ def stage_chain_operands(s: Schedule, nest: Nest, copier: str, shared: list[Mma]
     streams = []
     for readers in groups:
         if (name := kernel.operands(readers[0])[1].buffer) in kernel.converted:
-            streams.append(_stage_quantized(s, nest, name))
+            streams.append(_stage_quantized(s, nest, readers[0]))
         else:
             streams.append(copy(readers, 1, nest.stream))
     for stage in (*held, *streams, *map(Stage, kernel.converted)):
@@ -73,13 +73,30 @@ def stage_chain_operands(s: Schedule, nest: Nest, copier: str, shared: list[Mma]
     return held, streams
 
 
-def _stage_quantized(s: Schedule, nest: Nest, name: str) -> Stage:
-    """Compute an operand into shared memory at each step, and return the copy there of its quantized elements."""
-    source = quantized_source(s.program, name)
+def _stage_quantized(s: Schedule, nest: Nest, mma: Mma) -> Stage:
+    """Compute a second operand into shared memory at each step, and return the copy there of its quantized elements.
+
+    Threads copy the scales of the step's keys there too, so that the conversion waits for no global load.
+    """
+    kernel, operand = nest.kernel, nest.kernel.operands(mma)[1]
+    name, along = operand.buffer, label_variable(kernel.chained[0].k)
+    source, op = quantized_source(s.program, name), s.program.operations[name]
     assert source
+    keys = {x.var for x, i in zip(op.axes, kernel.in_labels(mma.name, operand).children, strict=True) if i is along}
+    scales = [x for x in op.reads if is_float(x.dtype) and keys & x.variables and op.axes[-1].var not in x.variables]
+    gathered = [s.gather(x.buffer, name) for x in scales if [y.buffer for y in op.reads].count(x.buffer) == 1]
     s.compute_at(name, nest.innermost)
     s.set_memory(name, "shared")
+    for stage in gathered:
+        s.compute_at(stage, nest.innermost)
+        s.set_memory(stage, "shared")
     return s.cache_read(source.buffer, "shared", name, at=nest.stream)
+
+
+def scale_copies(s: Schedule, name: str) -> list[str]:
+    """The stages in shared memory that threads fill for the dequantized operand `name`."""
+    sources = (s.program.operations.get(x) for x in s.program.operations[name].sources)
+    return [op.name for op in sources if op and not op.instruction and s.program.by_name[op.name].memory == "shared"]
 
 
 def chain_vectors(kernel: Kernel) -> dict[str, set[Label]]:

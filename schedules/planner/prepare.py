@@ -40,9 +40,9 @@ def prepare(s: Schedule, packed: bool = False) -> Kernel:
         _inline(s, matmuls)
         following = dependents(s.program, matmuls)
         if not set(matmuls).isdisjoint(following):
-            for name in dict.fromkeys(x for name in matmuls for x in s.program.operations[name].sources):
-                if name not in following:
-                    expose_conversion(s, name)
+            for source in dict.fromkeys(x for name in matmuls for x in s.program.operations[name].sources):
+                if source not in following:
+                    expose_conversion(s, source)
     except ScheduleError as refusal:
         raise Unfusable(str(refusal)) from None
     for name in downstream(s.program, matmuls) if matmuls else ():

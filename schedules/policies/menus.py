@@ -16,7 +16,7 @@ from tilesched.ir.rewrite import walk
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.terms import MOST_TERMS
-from tilesched.schedules.planner.chain_operands import chain_vectors, shared_with
+from tilesched.schedules.planner.chain_operands import chain_vectors, scale_copies, shared_with
 from tilesched.schedules.planner.emit import Nest, Tiling, emit_loops
 from tilesched.schedules.planner.groups import spare_tiles
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel, Mma
@@ -31,6 +31,7 @@ GROWTH = 256
 WIDEST_ONLINE = 1024
 """A chain with row reductions would otherwise send all its scores through memory, so it is fused when wider too."""
 _VECTOR_BYTES = 6
+SCALE_STAGES, _SCALE_BYTES = 4, 8  # of a dequantized key, in each of two stages
 _TILE_OVERHEAD = 64  # what one more tile of a row costs, in columns
 _PANEL = 64  # columns in the widest swizzle
 _REGROUPED_RUN, _REGROUPED_ROW = 32, 512  # columns and bytes
@@ -201,7 +202,8 @@ class Footprint:
         for x, *_ in tiles_of(kernel, tuple(x for x in kernel.chained if x not in self.shared), 1).values():
             terms = (axis for axis in kernel.op(x.name).reduced[:-1] if axis.var in kernel.operands(x)[1].variables)
             total += self._bytes(self.columns) * math.prod(axis.size.high for axis in terms)
-        return total + sum(-(-kernel.op(name).axes[-1].size.high // 128) * 128 for name in kernel.converted)
+        rows = (-(-kernel.op(name).axes[-1].size.high // 128) * 128 for name in kernel.converted)
+        return total + sum(row + _SCALE_BYTES for row in rows)
 
     @cached_property
     def vector_bytes(self) -> int:
@@ -236,10 +238,23 @@ class Footprint:
         return min(2 + max(room, 0) * 2 // s.shared_bytes(streams), 8 if self.extents[0] <= FEW_ROWS else 4)
 
 
-def specialize_converters(s: Schedule, kernel: Kernel, registers: int, warpgroups: int) -> None:
-    """Share out among so many warpgroups the operands that are dequantized."""
+def specialize_converters(s: Schedule, kernel: Kernel, warpgroups: int, registers: int, loader: int | None) -> None:
+    """Share out among so many warpgroups the operands that are dequantized.
+
+    Single warps beside the producer's, with its `loader` registers, fetch their scales some steps ahead.
+    """
     for n, name in enumerate(kernel.converted):
         s.specialize(name, f"converter {n % warpgroups}", 4, registers)
+        if copies := scale_copies(s, name):
+            s.specialize(copies, f"scale loader {n % 2}", 1, loader)
+
+
+def with_scale_copies(s: Schedule, kernel: Kernel, stages: int = 1) -> list[str]:
+    """The operands that are dequantized, and the copies of their scales, which get so many stages."""
+    copies = [x for name in kernel.converted for x in scale_copies(s, name)]
+    if copies and stages > 1:
+        s.pipeline(copies, stages)
+    return [*kernel.converted, *copies]
 
 
 def masks(kernel: Kernel) -> list[Expr]:

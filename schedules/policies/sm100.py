@@ -235,16 +235,17 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     s.tensorize([*firsts, *seconds], "tcgen05")
     passed, epilogue = menus.passed_on(s, kernel), menus.epilogue_of(s, kernel)
     s.pipeline([*streams, *kernel.converted], 2)
+    converted = menus.with_scale_copies(s, kernel, menus.SCALE_STAGES)
 
     def room(*more: Stage) -> int:
-        tiles = [*held, *streams, *kernel.converted, *passed, *more]
+        tiles = [*held, *streams, *converted, *passed, *more]
         return s.target.shared_bytes - 2 * BARRIER_ROOM - s.shared_bytes(tiles)
 
     staged = [] if m <= FEW_ROWS else stage_results(s, nest, room(), widest=PIECE)
     s.pipeline(streams, footprint.most_stages(s, streams, room(*staged)))
 
     own, rescaling, small = s.choose("registers", _CONVERTING if kernel.converted else REGISTERS[replicas])
-    menus.specialize_converters(s, kernel, _CONVERTER_REGISTERS, 1)
+    menus.specialize_converters(s, kernel, 1, _CONVERTER_REGISTERS, small)
     s.specialize(scores, "rows", 4, own, replicas)
     s.specialize([*staged, *epilogue], "rescale", 4, rescaling)
     s.specialize([*held, *streams], "loader", 1, small)

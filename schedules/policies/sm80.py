@@ -114,10 +114,11 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     for x in kernel.matmuls:
         s.tensorize(x.name, "mma.sync", x.swapped)
     s.pipeline(streams, 2)
+    converted = menus.with_scale_copies(s, kernel)
     if copier == "tma":
-        room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *kernel.converted])
+        room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *converted])
         s.pipeline(streams, footprint.most_stages(s, streams, room))
-        _specialize(s, [*held, *streams], [*kernel.converted, *(x.name for x in kernel.mmas)], warps)
+        _specialize(s, [*held, *streams], [*converted, *(x.name for x in kernel.mmas)], warps)
     else:
-        s.specialize([*held, *streams, *kernel.converted, *(x.name for x in kernel.mmas)], "math", warps)
+        s.specialize([*held, *streams, *converted, *(x.name for x in kernel.mmas)], "math", warps)
     return nest

@@ -151,11 +151,10 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     held, streams = _feed_chain(s, nest, footprint)
     streams += stage_chain_vectors(s, nest, "tma")
     passed = stage_crossed(s, kernel)
+    converted = menus.with_scale_copies(s, kernel, menus.SCALE_STAGES)
 
     def room(*more: Stage) -> int:
-        return (
-            s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *kernel.converted, *passed, *more])
-        )
+        return s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes([*held, *streams, *converted, *passed, *more])
 
     staged = [] if m <= FEW_ROWS else stage_results(s, nest, room())
     if room(*staged) >= s.shared_bytes(held):
@@ -165,11 +164,11 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     loader, registers = _LOOKING_UP if warpgroups == 2 and kernel.is_ragged else _CHAIN_REGISTERS[warpgroups]
     if kernel.converted:
         loader, registers, converting, teams = _CONVERTING[warpgroups]
-        menus.specialize_converters(s, kernel, converting, teams)
+        menus.specialize_converters(s, kernel, teams, converting, loader)
     names = [x.name for x in kernel.matmuls]
     # Issuing a TMA reduce stalls its warp for longer than the matmul beside it runs, so the producer gives up a warp.
     adds = [x.total for x in kernel.crossed if x.total and s.program.operations[x.total].instruction == "tma reduce"]
-    s.specialize([*held, *streams], "loader", 1 if adds else 4, loader)
+    s.specialize([*held, *streams], "loader", 1 if adds or len(converted) > len(kernel.converted) else 4, loader)
     s.specialize([*names[: len(kernel.mmas)], *passed, *staged, *kernel.results], "math", 4 * warpgroups, registers)
     for name in adds:
         s.specialize(name, "adder", 1, loader)

@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from dataclasses import replace
 from typing import Any
 
 from tilesched.errors import DeclarationError
