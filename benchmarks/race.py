@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import tilesched as ts
 from benchmarks.support.counts import bytes_of
 from tilesched.autotune.validate.harness import copies_to_rotate
+from tilesched.ir.dtypes import byte_count, is_packed
 from tilesched.ir.signature import Signature, Tensor
 from tilesched.runtime.timing import Stopwatch
 
@@ -63,7 +64,10 @@ def new_arguments(signature: Signature, fixed: Mapping[str, NDArray[Any]], devic
     """Normal floats, uniform integers, and copies of the inputs that `fixed` names."""
 
     def new(tensor: Tensor) -> Any:
-        shape, dtype = tensor.shape_at({}), getattr(torch, tensor.dtype)
+        shape = tensor.shape_at({})
+        if is_packed(tensor.dtype):
+            shape = (*shape[:-1], byte_count(shape[-1], tensor.dtype))
+        dtype = torch.uint8 if is_packed(tensor.dtype) else getattr(torch, tensor.dtype)
         if tensor.name in fixed:
             return torch.from_numpy(fixed[tensor.name].copy()).to(device)
         if dtype.is_floating_point:

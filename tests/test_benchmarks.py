@@ -99,7 +99,11 @@ SMALL = [
     ("gemm", {"dtype": "float8_e4m3fn", "scales": "row"}),
     ("gemm", {"dtype": "float8_e4m3fn", "scales": "1x128+128x128", "k": 512}),
     ("gated_gemm", {}),
+    ("gemm", {"b_dtype": "mxfp4"}),
     ("int4_gemm", {}),
+    ("int4_gemm", {"layout": "fragments", "zeros": True}),
+    ("int4_gemm", {"layout": "gptq", "group": -1}),
+    ("int4_gemm", {"layout": "awq"}),
     ("sparse_gemm", {}),
     ("grouped_gemm", {"groups": 3}),
 ]
@@ -119,6 +123,9 @@ def test_the_peers_compute_what_is_declared(operator, options, monkeypatch):
     signature = (declared := workload.declare()).signature
     inputs, out = new_arguments(signature, fixed_inputs(workload), "cpu")
     arrays = [x.double().numpy().astype(numpy_type(t.dtype)) for x, t in zip(inputs, signature.inputs, strict=True)]
+    if options.get("b_dtype"):  # two to a byte
+        codes = torch.stack([inputs[1] % 16, inputs[1] // 16], -1).flatten(1)
+        arrays[1] = codes.numpy().view(arrays[1].dtype)
     right = ts.interpret(declared, *arrays).astype("float64")
     for name, peer in peers_of(workload, triton=True).items():
         if not name.startswith(("cuSPARSELt", "torch._scaled_mm")):

@@ -143,7 +143,7 @@ class _FeatureCounter:
         p.cluster = math.prod(self.trips[loop.var] for loop in self.grid if loop.kind == "cluster")
         p.persistent, p.paired = any(loop.persistent for loop in self.grid), any(loop.paired for loop in self.grid)
         self.roles = {role.name: role.warps * role.replicas for role in self.program.roles}
-        results = [self.program.by_name[op.name] for op, _ in ops]
+        results = [self.program.by_name[op.name] for op, _ in ops if op.combiner]
         self.alternates = any(result.memory == "register" and result.stages > 1 for result in results)
         p.warps = (
             sum(self.roles.get(role or "", WARPGROUP) for role in {op.role for op, _ in ops})
@@ -210,6 +210,9 @@ class _FeatureCounter:
             m, n, k = (math.prod(sizes[axis.var] for axis in axes) for axes in (matmul.m, matmul.n, matmul.k))
             warps, bits = self.roles.get(op.role or "", WARPGROUP), BITS[matmul.b.dtype]
             bits = 8 if entry.kind.pads else bits
+            operand = self.program.by_name[matmul.a.buffer]
+            if operand.memory == "register" and operand.stages > 1:  # the innermost loop is over the pieces of a step
+                k, repeats = k * int(self.trips[path[-1].var]), repeats / self.trips[path[-1].var]
             if self.is_main("matmul", points):
                 p.rows, p.columns, p.depth, p.warpgroups = m, n, k, m / 64 if entry.commits else warps / WARPGROUP
             a_rows = m * (self.program.by_name[matmul.a.buffer].memory == "shared") * math.ceil(n / 256)

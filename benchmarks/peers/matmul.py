@@ -13,8 +13,10 @@ from benchmarks.support.data import group_sizes, kept_of_sparse
 from tilesched import TileschedError
 from tilesched.autotune.workloads import Workload
 from tilesched.schedules.ops.formats import Block, format_of, scale_blocks
+from tilesched.schedules.ops.int4_layouts import LAYOUTS, TO_A_WORD, ZERO_POINT, layout_of
 
 _DENSE_SIDE = 4096
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _TRITON_ONLY = {
     "max_autotune": True,
     "max_autotune_gemm_backends": "TRITON",
@@ -96,6 +98,8 @@ def triton(workload: Workload) -> dict[str, Peer]:
     p = workload.parameters
     if workload.operator not in ("gemm", "gated_gemm") or p.get("dtype", "bfloat16") not in ("bfloat16", "float16"):
         return {}
+    if p.get("b_dtype"):
+        return {}
     steps = p["epilogue"].split("+") if p.get("epilogue") else []
     plain = _formula(steps, partial(_oriented, p.get("layout", "nt")))
     torch.compiler.reset()
@@ -110,7 +114,10 @@ def gemm(workload: Workload) -> dict[str, Peer]:
     p = workload.parameters
     own, layout = format_of(p.get("dtype", "bfloat16")), p.get("layout", "nt")
     blocks, is_narrow = scale_blocks(p.get("scales"), own), getattr(torch, own.element, torch.uint8).itemsize == 1
-    if own.scale or (blocks and not is_narrow) or (is_narrow and (p.get("epilogue") or layout != "nt")):
+    weight_only = own.dequantizes(format_of(p.get("b_dtype") or own.element))
+    if weight_only and p["b_dtype"] == "mxfp4" and p.keys() <= {"m", "n", "k", "dtype", "b_dtype"}:
+        return _mxfp4_weights()
+    if own.scale or weight_only or (blocks and not is_narrow) or (is_narrow and (p.get("epilogue") or layout != "nt")):
         raise TileschedError(f"the benchmark has no peer for a GEMM with {p}.")
     if is_narrow:
         return _narrow(own.element, blocks)
@@ -184,11 +191,36 @@ def gated_gemm(workload: Workload) -> dict[str, Peer]:
 
 
 def int4_gemm(workload: Workload) -> dict[str, Peer]:
+    p = workload.parameters
+    layout, group = layout_of(p.get("layout", "plain")), p.get("group", 128)
+    if p.get("act_order"):
+        raise TileschedError("the benchmark has no peer for act-order.")
+
+    def unpacked(words: Any) -> Any:
+        index = torch.arange(words.shape[1] * TO_A_WORD, dtype=torch.int32, device=words.device)
+        return layout.packing.field(words[:, layout.packing.word(index)], index)
+
     def dequantized(inputs: Sequence[Any]) -> list[Any]:
-        a, words, scales = inputs
-        stored = (words[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32, device=a.device)) & 15
-        weights = stored.flatten(-2)[:, : a.shape[1]] - 8
-        return [a, (weights * _spread(scales.float(), (1, workload.parameters.get("group", 128)), weights)).to(a.dtype)]
+        a, words, scales, *zeros = inputs
+        stored = unpacked(words).mT if layout.along_n else unpacked(words.mT if layout.is_checkpoint else words)
+        stored = stored[: p["n"], : p["k"]]
+
+        def spread(x: Any) -> Any:
+            return _spread(x if layout is LAYOUTS["plain"] else x.mT, (1, group if group > 0 else p["k"]), stored)
+
+        zeros = [unpacked(x + layout.zeros_offset) if layout.is_checkpoint else x & 15 for x in zeros]
+        weights = (stored - (spread(zeros[0]) if zeros else ZERO_POINT)) * spread(scales.float())
+        return [a, weights.to(a.dtype).contiguous()]
+
+    return _through_both("{} on dequantized weights", Peer(_linear, dequantized))
+
+
+def _mxfp4_weights() -> dict[str, Peer]:
+    def dequantized(inputs: Sequence[Any]) -> list[Any]:
+        a, pairs, scales = inputs
+        values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=a.device)
+        weights = values[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).int()]
+        return [a, (weights * _spread(scales.float(), (1, format_of("mxfp4").block), weights)).to(a.dtype)]
 
     return _through_both("{} on dequantized weights", Peer(_linear, dequantized))
 

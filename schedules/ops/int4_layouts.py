@@ -121,7 +121,7 @@ def _words(name: str, array: NDArray[Any]) -> NDArray[np.int32]:
 def _sorted_by_group(g_idx: NDArray[Any], k: int, groups: int) -> NDArray[np.int32]:
     if g_idx.shape != (k,):
         raise ArgumentError(f"g_idx must name a group for each of {k} inputs, but has the shape {g_idx.shape}.")
-    expected = np.arange(k) // max(np.count_nonzero(g_idx == 0), 1)
+    expected = np.arange(k) // max(int(np.count_nonzero(g_idx == 0)), 1)
     if not np.array_equal(np.sort(g_idx), expected) or expected.max(initial=0) != groups - 1:
         raise ArgumentError(f"g_idx must name {groups} groups of equal size. Otherwise keep the checkpoint's layout.")
     return np.argsort(g_idx, kind="stable").astype("int32")

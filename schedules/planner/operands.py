@@ -7,7 +7,7 @@ from tilesched.arch.sm90.views import is_one_box
 from tilesched.errors import ScheduleError
 from tilesched.ir.dataflow import gathers_rows, stored_bytes
 from tilesched.ir.dtypes import BITS, is_packed
-from tilesched.ir.expr import ONE, Expr, as_int, divides
+from tilesched.ir.expr import ONE, Expr, as_int, divides, linear
 from tilesched.ir.matmul.windows import is_unfolded
 from tilesched.ir.regions import has_scattered_rows
 from tilesched.ir.rewrite import loads
@@ -25,6 +25,7 @@ _SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
 _MOST_GROWTH = 8
 _MOST_UNROLLED_STEPS = 6
+_NARROW_COLUMNS = 64
 
 
 def oriented(s: Schedule, kernel: Kernel, least_rows: int) -> Kernel:
@@ -74,7 +75,15 @@ def _can_fuse(s: Schedule, kernel: Kernel, operand: str) -> bool:
     if not {reader.name for reader in readers} <= {x.name for x in kernel.mmas}:
         return False
     accesses = {kernel.in_labels(x.name, load) for x in readers for load in x.reads if load.buffer == op.name}
-    return len(accesses) == 1 and all(index in index.variables for load in accesses for index in load.children)
+    return len(accesses) == 1 and all(_is_plain(kernel, index) for load in accesses for index in load.children)
+
+
+def _is_plain(kernel: Kernel, index: Expr) -> bool:
+    """Whether an operand's index is one axis, or K within a split of split-K."""
+    (terms, offset), first = linear(index), kernel.mmas[0]
+    splits = {label_variable(x) for x in kernel.grid if x not in (first.m, first.n)}
+    is_split = terms.pop(label_variable(first.k), 0) == 1 and not offset and terms.keys() <= splits
+    return is_split or index in index.variables
 
 
 def gathers_elements(s: Schedule, kernel: Kernel) -> bool:
@@ -121,6 +130,21 @@ def main_loop(s: Schedule, nest: Nest, depth: int, piece: tuple[int, int] | None
         for operand, readers in sorted(tiles, key=lambda tile: -len(tile[1]))
         if operand != kernel.fused
     ]
+
+
+def overlap_prologue(s: Schedule, kernel: Kernel, depth: int, columns: int) -> None:
+    """Compute a step of a fused operand in pieces along K, each while asynchronous MMAs multiply those before it.
+
+    Beside a narrow accumulator every piece has registers of its own, so that none waits for an MMA.
+    """
+    is_narrow = columns <= _NARROW_COLUMNS
+    pieces = [piece for piece in ((64, 128, 32) if is_narrow else (64, 32)) if piece < depth and depth % piece == 0]
+    if not (kernel.fused and pieces) or gathers_elements(s, kernel):
+        return
+    if (piece := s.choose("prologue depth", [*pieces, depth])) < depth:
+        s.compute_at(kernel.fused, loop := cut(s, kernel, [x.name for x in kernel.mmas], kernel.mmas[0].k, piece))
+        s.unroll(loop)
+        s.pipeline(kernel.fused, depth // piece if is_narrow else 2)
 
 
 def tensorize_loads(s: Schedule, kernel: Kernel, copies: list[Stage], copier: str, gathers: bool = True) -> None:
@@ -199,6 +223,23 @@ def stage_inputs(s: Schedule, nest: Nest, copier: str) -> tuple[list[Stage], lis
     if held:
         s.pipeline(held, 2)  # so that the producer can go on to the next tile
     return streamed, held
+
+
+def stage_leftovers(s: Schedule, nest: Nest) -> list[Stage]:
+    """Have threads copy, once for a tile, the small inputs of a fused operand that no asynchronous copy could take.
+
+    Those are scales in unaligned rows, for which the mainloop would otherwise wait at every few steps.
+    """
+    fused, tile, copies = nest.kernel.fused, nest.innermost, list[Stage]()
+    if not fused or gathers_elements(s, nest.kernel):
+        return copies
+    for source in (x for x in s.program.operations[fused].sources if s.program.by_name[x].memory == "global"):
+        with suppress(ScheduleError):  # its tile has no constant size
+            copy = (trial := s.copy()).cache_read(source, "shared", fused, at=tile)
+            if trial.shared_bytes(copy) <= min(2 * MOST_HELD_BYTES, _room(s, tile)):
+                s.restore(trial)
+                copies.append(copy)
+    return copies
 
 
 def stage_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:

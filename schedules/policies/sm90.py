@@ -89,15 +89,19 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     s.swizzle(loads, s.choose("swizzle", menus.swizzles(kernel, depth)))
     operands.tensorize_loads(s, kernel, loads, "tma")
     streamed, held = operands.stage_inputs(s, nest, "tma")
+    leftovers = operands.stage_leftovers(s, nest)
     held += operands.stage_vectors(s, nest, "tma")
     if not (
         alternate or first.swapped or first.total or is_busy or kernel.reductions or kernel.blocks or kernel.coarse
     ):
         operands.hold_tiles(s, nest, 2 * (free * 128 * warpgroups - held_rows * columns) // (rows * columns))
+    operands.overlap_prologue(s, kernel, depth, columns)
     s.tensorize(names, "wgmma", first.swapped)
 
     ring = [*loads, *streamed]
-    room = s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes(held) - menus.scratch_bytes(kernel, columns)
+    room = (
+        s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes(held + leftovers) - menus.scratch_bytes(kernel, columns)
+    )
     room -= sum(padded(kernel.size(x.k)) * (rows + columns) for x in kernel.short)
     staged = stage_results(s, nest, (room - 2 * s.shared_bytes(ring)) // copies, _SHORT_PIECE if kernel.short else None)
     room -= s.shared_bytes(staged) * copies
@@ -109,7 +113,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     if teams == 2 and any(x.operation(s.program).instruction == "cp.async" for x in loads):
         loader, math_registers = _GATHERING_REGISTERS
     s.specialize([*ring, *held], "loader", 4, loader)
-    s.specialize([*names, *staged, *kernel.results], "math", 4 * warpgroups, math_registers)
+    s.specialize([*names, *leftovers, *staged, *kernel.results], "math", 4 * warpgroups, math_registers)
     return nest
 
 

@@ -99,6 +99,16 @@ def _multiply_add_pair(operands, kind):
     return computing(operands, lambda *words: half(words, 0) | half(words, 16))
 
 
+@instruction(r"max\.bf16x2")
+def _maximum_pair(operands):
+    """PTX ISA, "max": a NaN loses to a number."""
+
+    def half(a, b, shift):
+        return encode(np.fmax(decode(a >> shift, "bf16"), decode(b >> shift, "bf16")), "bf16") << shift
+
+    return computing(operands, lambda a, b: half(a, b, 0) | half(a, b, 16))
+
+
 @instruction(r"lop3\.b32")
 def _logic(operands):
     """PTX ISA, "lop3": bit 4a + 2b + c of the table is the result for the bits a, b and c."""

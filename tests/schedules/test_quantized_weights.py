@@ -100,6 +100,35 @@ def test_mxfp4_weights_with_16_bit_activations(execute, dtype, target, k):
     assert_multiplies(execute, gemm(7, 72, k, dtype, b_dtype="mxfp4"), tensors, weights.T, target)
 
 
+@pytest.mark.parametrize(("layout", "target"), [("gptq", TARGET), ("awq", "sm_80"), ("gptq_v2", "sm_100a")])
+def test_split_k_stores_only_partial_sums(execute, layout, target):
+    tensors, weights = checkpoint(layout, 64, 1408)
+    operator = int4_gemm(3, 64, 1408, "float16", layout=layout)
+    assert_multiplies(execute, operator, tensors.values(), weights, target, workspace=2 * 3 * 64 * 4, parts=2)
+
+
+@pytest.mark.parametrize(("rows", "piece"), [((64, 1), 32), ((128, 2), 128), ((128, 2), 256)])
+def test_pieces_of_a_step_are_unpacked_while_those_before_are_multiplied(execute, rows, piece):
+    tensors, weights = checkpoint("awq", 128, 640)
+    operator = int4_gemm(8, 128, 640, "float16", layout="fragments", zeros=True)
+    assert_multiplies(execute, operator, repack_int4("awq", **tensors), weights, rows=rows, depth=256, prologue=piece)
+
+
+@pytest.mark.parametrize(
+    ("operator", "target"),
+    [
+        (int4_gemm(16, 1024, 4096, "float16", layout="awq"), TARGET),
+        (int4_gemm(256, 1024, 4096, layout="fragments", zeros=True), TARGET),
+        (gemm(1, 2880, 2880, b_dtype="mxfp4"), TARGET),
+        (gemm(16, 256, 512, b_dtype="mxfp4"), "sm_80"),
+        (int4_gemm(16, 256, 512, layout="gptq"), "sm_100a"),
+    ],
+    ids=["awq", "fragments", "mxfp4", "ampere", "blackwell"],
+)
+def test_unpacking_neither_spills_nor_serialises_the_tensor_cores(operator, target):
+    assert not ts.build(by_rule(operator, target=target)).report().warnings
+
+
 def test_the_tuner_draws_every_nibble_and_valid_groups():
     operator = int4_gemm(1, 64, 256, group=16, layout="gptq", act_order=True)
     _, qweight, _, qzeros, g_idx = random_inputs(operator.program, {}, coarse=True)

@@ -31,6 +31,7 @@ from tilesched.lower.releases import postpone_releases
 from tilesched.lower.replicas import replicate_roles
 from tilesched.lower.rescales import cancel_rescales, skip_rescales
 from tilesched.lower.roles import split_roles
+from tilesched.lower.rotation import rotate_operands
 from tilesched.lower.scales import pad_scales
 from tilesched.lower.selection import select_instructions
 from tilesched.lower.shuffles import postpone_shuffles
@@ -51,6 +52,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     fold_fills,
     spill_tiles,
     unroll_loops,
+    rotate_operands,
     cancel_rescales,
     prune_tiles,
     mark_single_reads,

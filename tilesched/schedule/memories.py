@@ -8,7 +8,7 @@ from tilesched.arch.target import Target
 from tilesched.ir.expr import as_int
 from tilesched.ir.lowered.layout import SWIZZLES
 from tilesched.ir.lowered.tmem import TmemLayout, shared_layout
-from tilesched.ir.matmul.contraction import scaled_contraction
+from tilesched.ir.matmul.contraction import kind_of, scaled_contraction
 from tilesched.ir.program import Buffer, Memory, Program
 from tilesched.ir.storage import allocation
 from tilesched.ir.text import listing
@@ -104,6 +104,10 @@ def tmem_columns(program: Program, name: str) -> int:
     return 0 if buffer.host else _in_tmem(program, name).columns * buffer.stages
 
 
+def _is_held_operand(program: Program, buffer: Buffer) -> bool:
+    return buffer.memory == "register" and {kind_of(op) for op in program.readers(buffer.name)} == {"mma"}
+
+
 def pipeline(program: Program, target: Target, stages: list[Stage], depth: int) -> tuple[Program, None]:
     if check_count("the number of stages", depth) > MOST_STAGES:
         raise Refusal(f"a pipeline has at most {MOST_STAGES} stages, not {depth}.")
@@ -111,7 +115,7 @@ def pipeline(program: Program, target: Target, stages: list[Stage], depth: int) 
         if (buffer := stage.buffer(program)).memory == "register" and stage.operation(program).combiner:
             if depth > 2:
                 raise Refusal(f"{buffer.name} is in registers, where an accumulator has 1 or 2 stages, not {depth}.")
-        elif _in(program, stage, "shared", "tmem").host:
+        elif not _is_held_operand(program, buffer) and _in(program, stage, "shared", "tmem").host:
             raise Refusal(f"{buffer.name} has the stages of {buffer.host}, whose TMEM it reuses.")
         program = program.with_buffer(replace(buffer, stages=depth))
     names = list(dict.fromkeys(stage.name for stage in stages))

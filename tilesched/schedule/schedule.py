@@ -384,6 +384,7 @@ class Schedule:
         """Give buffers `depth` stages, so that their writer can run ahead of their readers.
 
         An accumulator in registers can have two. Two copies of its consumer role then alternate tiles (ping-pong).
+        An MMA's operand in registers takes its stages in turn, through the iterations of an unrolled loop.
         """
         self._apply(memories.pipeline, self.target, self._stages("pipeline", stages), plain(depth))
 

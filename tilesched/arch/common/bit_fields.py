@@ -69,6 +69,13 @@ def adjacent(code: Code, low: Field, high: Field) -> Expr:
     return cast("uint16", permuted(code, first, second, low.start // 8, high.start // 8 + _SECOND, 0, 0))
 
 
+def zero_extended(code: Code, low: Field, high: Field) -> Expr:
+    """Two bytes as the halves of a word."""
+    if low == high and low.byte:
+        return permuted(code, low.word, u32(0), low.byte, _SECOND, low.byte, _SECOND)
+    return permuted(code, adjacent(code, low, high), u32(0), 0, _SECOND, 1, _SECOND)
+
+
 def side_by_side(code: Code, low: Field, high: Field, room: int) -> tuple[Expr, Expr, Expr]:
     """A word with a field in each half, among other bits, and where in its half each starts: at most at bit `room`."""
     distance, first, second = low.distance_to(high), low.start % 8, high.start % 8

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tilesched.arch.common import numbers
-from tilesched.arch.common.bit_fields import SIGN_OF, Field, adjacent, halves, lone_byte, side_by_side
+from tilesched.arch.common.bit_fields import SIGN_OF, Field, adjacent, halves, lone_byte, side_by_side, zero_extended
 from tilesched.arch.common.numbers import EXPONENT_BIAS, PTX_TYPES
 from tilesched.ir.dtypes import BITS, INDEX, MANTISSA_BITS, is_narrow, numpy_type
-from tilesched.ir.expr import ZERO, Call, Const, Expr, Value, call, cast, const, linear, maximum, weighted_sum
+from tilesched.ir.expr import ZERO, Call, Const, Expr, Value, call, cast, const, linear, weighted_sum
 from tilesched.ir.lowered.thread import Code, u32
 from tilesched.ir.rewrite import loads, walk
 
@@ -58,12 +58,12 @@ def _is_quantized(e: Expr) -> bool:
 def _is_exact(e: Expr, dtype: str) -> bool:
     """Whether `dtype` holds every value of a float32 expression."""
     if integer := _integer(e):
-        return max(integer.high, -integer.low) <= 2 ** (MANTISSA_BITS[dtype] + 1)
+        return max(integer.high, -integer.low) <= 2 << MANTISSA_BITS[dtype]
     match e:
         case Call("cast", (x,)) if is_narrow(x.dtype):
             return x.dtype == dtype or (BITS[x.dtype] <= 8 and (dtype == "bfloat16" or x.dtype != "float8_e8m0fnu"))
         case Const(value):
-            return abs(value) < 2**15 and float(np.array(value, numpy_type(dtype))) == value
+            return bool(abs(value) < 2**15 and float(np.array(value, numpy_type(dtype))) == value)
     return False
 
 
@@ -176,7 +176,7 @@ class Pairs:
     def _magic(self, start: Value = 0, integer: Value = 0) -> Expr:
         """The bits of the power of two in which bit `start` counts 1, with `integer` added to it."""
         exponent = const(EXPONENT_BIAS[self.dtype] + self.mantissa) - start
-        return exponent * 2**self.mantissa + _shifted(integer, start)
+        return exponent * (1 << self.mantissa) + _shifted(integer, start)
 
     def _fields(self, low: Field, high: Field, flip: int, zero: Expr) -> Expr:
         """A field may stay anywhere in the mantissa, which saves a shift."""
@@ -209,8 +209,9 @@ class Pairs:
 
     def _e8m0(self, low: Expr, high: Expr) -> Expr:
         """It is bfloat16's exponent field, except that 0 is a subnormal, and that adding 0 times infinity gives NaN."""
-        unit = 2**self.mantissa
-        powers = halves(*(maximum(cast(INDEX, x) % 256 * unit, unit // 2) for x in (low, high)))
+        first, second = Field.of(low, 8), Field.of(high, 8)
+        exponents = cast(INDEX, zero_extended(self.code, first, second)) * 2**self.mantissa
+        powers = self._emit("max.bf16x2", u32(exponents), self._constant(2.0**-127))
         return self._fma(powers, self._constant(0), powers)
 
 
@@ -218,5 +219,5 @@ def _shifted(value: Value, count: Value) -> Expr:
     """`value << count`, for a result of 16 bits."""
     value, count = ZERO + value, ZERO + count
     if value is ZERO or isinstance(count, Const):
-        return value * 2**count.low
+        return value * (1 << count.low)
     return call("shl", value, count) % 2**16

@@ -21,6 +21,7 @@ from tilesched.ir.expr import (
     Expr,
     Load,
     Var,
+    as_int,
     call,
     cast,
     const,
@@ -341,6 +342,8 @@ class Scalars:
         else:
             unchecked = self.valid.unchecked_dimensions(e, site.storage.buffers[e.buffer].shape) if self.valid else None
             guard = call("and", guard, memory.is_inside(site, access, unchecked))
+        if self.task and (nibble := self._nibble(access, guard)):
+            return nibble
         count, which = 1, 0
         for length in memory.vector_widths(e.dtype) if e.indices and self._columns(e.buffer) else ():
             shift = linear(access.indices[-1])[1] % length
@@ -352,10 +355,24 @@ class Scalars:
                 access, count, which = first, length, shift
                 guard = memory.is_inside(site, access)
                 break
-        if (access, guard) not in self._loaded or len(self._loaded[access, guard]) < count:
+        return self._vector(access, count, guard)[which]
+
+    def _vector(self, first: Load, count: int, guard: Expr) -> list[Expr]:
+        if len(self._loaded.get((first, guard), ())) < count:
             addresses = self.addresses if self.task else None
-            self._loaded[access, guard] = memory.load(site, access, count, guard, addresses=addresses)
-        return self._loaded[access, guard][which]
+            self._loaded[first, guard] = memory.load(self.site, first, count, guard, addresses=addresses)
+        return self._loaded[first, guard]
+
+    def _nibble(self, access: Load, guard: Expr) -> Expr | None:
+        """A 4-bit element of a tile whose words threads share, as in fragments. Each loads whole vectors of them."""
+        if BITS[access.dtype] != 4 or guard is not TRUE or self.site.storage.memory(access.buffer) != "shared":
+            return None
+        count, column = memory.vector_widths(access.dtype)[0], access.indices[-1]
+        first, word = memory.shifted(access, column // count * count - column), as_int(column % count // 8)
+        if word is None or not (column % 8).variables or not memory.starts_a_vector(self.site.storage, first, count):
+            return None
+        bits = numbers.join(*self._vector(first, count, guard)[8 * word :][:8], bits=4)
+        return cast("uint16", call("shr", cast(INDEX, bits), column % 8 * 4) % 16)
 
 
 def indices_at(site: Site, indices: Iterable[Expr], corner: Mapping[Var, Expr]) -> list[Expr]:
