@@ -1,4 +1,4 @@
-"""The CPU time of building a GEMM, with an empty compile cache and from it. Needs no GPU."""
+"""The time to schedule and build a GEMM and causal attention, with an empty compile cache and from it. Needs no GPU."""
 
 import os
 import statistics
@@ -7,27 +7,31 @@ import sys
 import tempfile
 import time
 
+_PROCESSES = 5
 
-def once() -> float:
+
+def once(name: str) -> float:
     import tilesched as ts
     from tilesched.codegen import build, nvrtc, tirx  # noqa: F401  (imports are not part of a build)
-    from tilesched.schedules import default_rule, gemm
+    from tilesched.schedules import attention, default_rule, gemm
 
     nvrtc.version()
-    operator, start = gemm(4096, 4096, 4096), time.process_time()
+    operator = gemm(4096, 4096, 4096) if name == "gemm" else attention(2, 16, 8192, 128, causal=True)
+    start = time.perf_counter()
     default_rule(schedule := ts.Schedule(operator, "sm_90a"))
     ts.build(schedule)
-    return time.process_time() - start
+    return time.perf_counter() - start
+
+
+def cold_and_cached(name: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as cache:
+        command, environment = [sys.executable, "-m", "benchmarks.build_time", name], {"TILESCHED_CACHE_DIR": cache}
+        return [float(subprocess.check_output(command, env=os.environ | environment)) for _ in ("cold", "cached")]
 
 
 if __name__ == "__main__" and sys.argv[1:]:
-    print(once())
+    print(once(sys.argv[1]))
 elif __name__ == "__main__":
-    runs = []
-    for _ in range(5):
-        with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"TILESCHED_CACHE_DIR": cache}
-            command = [sys.executable, "-m", "benchmarks.build_time", "once"]
-            runs.append([float(subprocess.check_output(command, env=environment)) for _ in ("cold", "cached")])
-    cold, cached = map(statistics.median, zip(*runs, strict=True))
-    print(f"cold {cold:.2f} s, from the cache {cached * 1000:.0f} ms (medians of 5 fresh processes)")
+    for case in ("gemm", "attention"):
+        cold, cached = map(statistics.median, zip(*(cold_and_cached(case) for _ in range(_PROCESSES)), strict=True))
+        print(f"{case}: cold {cold:.2f} s, from the cache {cached * 1000:.0f} ms (medians of {_PROCESSES} processes)")

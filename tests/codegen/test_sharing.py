@@ -26,8 +26,8 @@ def compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("TILESCHED_CACHE_DIR", str(tmp_path))
     made, launch = [], build._launch
 
-    def noting(lowered):
-        result = launch(lowered)
+    def noting(lowered, *rest):
+        result = launch(lowered, *rest)
         made.append((result[0], lowered))
         return result
 

@@ -2,18 +2,21 @@
 
 import base64
 import json
+import os
 import warnings
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.evidence import weakest
 from tilesched.arch.feeding import obstacle
 from tilesched.arch.target import launch_registers
 from tilesched.codegen import nvrtc
-from tilesched.codegen.cache import cached
+from tilesched.codegen.cache import cached, lookup
+from tilesched.codegen.collection import rare_collections
 from tilesched.codegen.duration import block_nanoseconds
 from tilesched.codegen.sharing import Anonymous
 from tilesched.errors import ArgumentError, CompileError, ScheduleError, TileschedWarning
@@ -38,6 +41,40 @@ from tilesched.schedule.signs import with_signed_fallback
 
 _AN_OUTPUT = "it is an output, and the schedule ends a launch with it"
 _LEFT_IN_MEMORY = "the schedule leaves it in global memory"
+_MOST_ASSEMBLERS = 8
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A variant whose CUDA is with NVRTC, in other threads, so that the next launch can be lowered meanwhile."""
+
+    needs_layout: bool
+    """Whether it takes only some addresses or strides."""
+    result: Callable[[], Variant]
+
+    def then(self, change: Callable[[Variant], Variant]) -> "_Pending":
+        return _Pending(self.needs_layout, lambda: change(self.result()))
+
+
+@contextmanager
+def _assemblers() -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_ASSEMBLERS))
+    try:
+        with rare_collections():
+            yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _needs_layout(guards: Iterable[Expr]) -> bool:
+    return any(var.kind in ("address", "stride") for guard in guards for var in guard.variables)
+
+
+def _through_cache(key: object, start: Callable[[], _Pending]) -> _Pending:
+    if (found := lookup(key)) is not None:
+        return _Pending(_needs_layout(guard for guard, _ in found.guards), lambda: found)
+    pending = start()
+    return _Pending(pending.needs_layout, cache(lambda: cached(key, pending.result)))
 
 
 def build(schedule: Schedule) -> Kernel:
@@ -69,13 +106,13 @@ def make_plan(schedule: Schedule, fallback: bool = True, shared: bool = False) -
     operator, target = schedule.operator, schedule.target
     nvrtc.require(target)
     shared = shared or schedule.trace.has_independent_kernels
-    variants = [_variant(schedule, shared)]
     fallback &= not any(op.is_remote for op in schedule.program.operations.values())  # it would store only here
-    if fallback and any(
-        var.kind in ("address", "stride") for guard, _ in variants[0].guards for var in guard.variables
-    ):
-        schedule_plainly(plain := Schedule(operator, target))
-        variants.append(_variant(plain, shared))
+    with _assemblers() as pool:
+        pending = [_variant(pool, schedule, shared)]
+        if fallback and pending[0].needs_layout:
+            schedule_plainly(plain := Schedule(operator, target))
+            pending.append(_variant(pool, plain, shared))
+        variants = [x.result() for x in pending]
     evidence = weakest([name for launch in variants[0].launches for name in launch.instructions], target.name)
     return Plan(operator.name, target.name, target.capability, schedule.program.signature, tuple(variants), evidence)
 
@@ -83,37 +120,46 @@ def make_plan(schedule: Schedule, fallback: bool = True, shared: bool = False) -
 def with_constant_inputs(plan: Plan, schedule: Schedule, names: Collection[str]) -> Plan:
     """A plan of `schedule` whose threads load the inputs `names` early. So its first launch overlaps no earlier one."""
     old, *others = plan.variants
-    new = _variant(schedule, True, names)
+    with _assemblers() as pool:
+        new = _variant(pool, schedule, True, names).result()
     launches = (replace(new.launches[0], overlaps=False), *new.launches[1:])
     return replace(plan, variants=(replace(new, launches=launches, sizes=old.sizes, origin=old.origin), *others))
 
 
-def _variant(schedule: Schedule, shared: bool, constants: Collection[str] = ()) -> Variant:
+def _variant(pool: Executor, schedule: Schedule, shared: bool, constants: Collection[str] = ()) -> _Pending:
     trace, schedule = schedule.trace.to_json(), schedule.copy()
     schedule.program = with_safe_updates(schedule.program)
     if shared:
-        variant = _joined(schedule, partial(_shared_part, {}), True, constants)
+        pending = _launches(schedule, partial(_shared_part, pool, {}), True, constants)
     else:
         key = [nvrtc.version(), schedule.target.name, schedule.operator.to_json(), trace]
-        variant = cached(key, lambda: _joined(schedule, _part, False))
-    return replace(variant, trace=json.dumps(trace), hazards=hazards(schedule.program))
+        pending = _through_cache(key, lambda: _launches(schedule, partial(_part, pool), False))
+    return pending.then(partial(replace, trace=json.dumps(trace), hazards=hazards(schedule.program)))
 
 
-def _joined(
-    schedule: Schedule, compile_part: Callable[[Unit], Variant], shared: bool, constants: Collection[str] = ()
-) -> Variant:
-    """The schedule's launches, each compiled as a variant of its own, joined into one."""
+def _launches(
+    schedule: Schedule, start: Callable[[Unit], _Pending], shared: bool, constants: Collection[str] = ()
+) -> _Pending:
+    """The schedule's launches, each compiled as a variant of its own, and then joined into one."""
     program, target, name = schedule.program, schedule.target, schedule.operator.name
     units = with_constants(split_launches(program, target, name), constants)
-    parts = [compile_part(replace(unit, is_chained=shared or len(units) > 1)) for unit in units]
+    own = [start(replace(unit, is_chained=shared or len(units) > 1)) for unit in units]
+    spare = [*map(start, split_launches(program.fallback, target, f"{name}_fallback"))] if program.fallback else []
+    return _Pending(
+        any(x.needs_layout for x in own + spare),
+        lambda: _joined(schedule, units, [x.result() for x in own], [x.result() for x in spare]),
+    )
+
+
+def _joined(schedule: Schedule, units: list[Unit], parts: list[Variant], fallback: list[Variant]) -> Variant:
+    program, target = schedule.program, schedule.target
     cuts = [
         (tensor, why or (_AN_OUTPUT if program.is_output(tensor.name) else _LEFT_IN_MEMORY))
         for part in parts[:-1]
         for tensor, why in part.cuts
     ]
     parts = in_launch_order(units, parts, _bound)
-    for unit in split_launches(program.fallback, target, f"{name}_fallback") if program.fallback else ():
-        part = compile_part(unit)  # its blocks usually leave at once
+    for part in fallback:  # its blocks usually leave at once
         parts.append(replace(part, launches=tuple(replace(x, block_nanoseconds=ZERO) for x in part.launches)))
     slow = [
         f"{op.name} stays off the tensor cores, and will be slow: "
@@ -138,19 +184,30 @@ def _bound(part: Variant, values: dict[Var, Expr]) -> Variant:
     return replace(part, guards=tuple((substitute(x, values), words) for x, words in part.guards), launches=(launch,))
 
 
-def _shared_part(known: dict[str, Variant], unit: Unit) -> Variant:
+def _shared_part(pool: Executor, known: dict[str, _Pending], unit: Unit) -> _Pending:
     anonymous = Anonymous(unit)
     with suppress(ScheduleError):
         if anonymous.digest not in known:
-            known[anonymous.digest] = cached([nvrtc.version(), anonymous.digest], lambda: _part(anonymous.unit))
-        return anonymous.named(known[anonymous.digest])
-    return _part(unit)  # raises the error again, in the user's names
+            key = [nvrtc.version(), anonymous.digest]
+            known[anonymous.digest] = _through_cache(key, lambda: _part(pool, anonymous.unit))
+        return known[anonymous.digest].then(anonymous.named)
+    return _part(pool, unit)  # raises the error again, in the user's names
 
 
-def _part(unit: Unit) -> Variant:
-    """One launch. Its `workspaces` are all the global tensors that it uses, and its `cuts` those that it writes."""
+def _part(pool: Executor, unit: Unit) -> _Pending:
+    from tilesched.codegen.tirx import cuda_source  # a kernel from the cache needs no TVM
+
     lowered = lower_unit(unit)
-    launch, notes = _launch(lowered)
+    source, symbol, parameters = cuda_source(lowered.program, unit.target.name)
+    assembly = pool.submit(nvrtc.assemble, source, unit.target.name)
+    return _Pending(
+        _needs_layout(lowered.guards),
+        lambda: _alone(unit, lowered, *_launch(lowered, source, symbol, parameters, assembly.result())),
+    )
+
+
+def _alone(unit: Unit, lowered: Lowered, launch: Launch, notes: tuple[str, ...]) -> Variant:
+    """One launch. Its `workspaces` are all the global tensors that it uses, and its `cuts` those that it writes."""
     buffers = lowered.unit.storage.buffers
     written = dict.fromkeys(task.name for task in lowered.unit.tasks if buffers[task.name].memory == "global")
     tensors = {x: Tensor(x, buffers[x].shape, buffers[x].dtype) for x in (*written, *sorted(launch.tensors))}
@@ -163,12 +220,10 @@ def _part(unit: Unit) -> Variant:
     )
 
 
-def _launch(lowered: Lowered) -> tuple[Launch, tuple[str, ...]]:
-    from tilesched.codegen.tirx import cuda_source  # a kernel from the cache needs no TVM
-
+def _launch(
+    lowered: Lowered, source: str, symbol: str, parameters: list[Var], assembly: nvrtc.Assembly
+) -> tuple[Launch, tuple[str, ...]]:
     unit, program = lowered.unit, lowered.program
-    source, symbol, parameters = cuda_source(program, unit.target.name)
-    assembly = nvrtc.assemble(source, unit.target.name)
     if program.exclusive and assembly.registers != launch_registers(program.threads // WARP_SIZE):
         raise CompileError(
             f"ptxas gave {symbol} {assembly.registers} registers a thread, too few for its setmaxnreg budgets."

@@ -64,6 +64,7 @@ def assemble(source: str, target: str) -> Assembly:
         options = [f"--gpu-architecture={target}".encode(), b"-default-device", b"-w", b"--ptxas-options=-v"]
         options.append(b"--fmad=false")  # the thread program says which multiply-adds are fused
         options.append(b"--no-cache")  # a hit in NVRTC's own cache comes without the report of ptxas
+        options.append(b"--minimal")  # without the declarations of textures and the device runtime, which take time
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if failed:
