@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 import tilesched as ts
 from benchmarks.support.counts import bytes_of
+from benchmarks.support.faults import PeerFault, has_crashed
 from tilesched.autotune.validate.harness import copies_to_rotate
 from tilesched.ir.dtypes import byte_count, is_packed
 from tilesched.ir.signature import Signature, Tensor
 from tilesched.runtime.timing import Stopwatch
 
 ROUNDS, ROUND_SECONDS = 31, 0.015
-_AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
+AGREEMENT = 0.02  # in norm; ts.check has already compared with float64, so this shows that the peer does the same job
 _REASON_LENGTH = 300
 _SPACER_ELEMENTS = 1024
 
@@ -69,7 +70,7 @@ def new_arguments(signature: Signature, fixed: Mapping[str, NDArray[Any]], devic
             shape = (*shape[:-1], byte_count(shape[-1], tensor.dtype))
         dtype = torch.uint8 if is_packed(tensor.dtype) else getattr(torch, tensor.dtype)
         if tensor.name in fixed:
-            return torch.from_numpy(fixed[tensor.name].copy()).to(device)
+            return torch.from_numpy(fixed[tensor.name].copy()).to(dtype).to(device)
         if dtype.is_floating_point:
             return torch.randn(shape, device=device).to(dtype)
         return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype, device=device)
@@ -127,9 +128,9 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def require_agreement(found: Any, right: Any, what: str) -> None:
+def require_agreement(found: Any, right: Any, what: str, tolerance: float = AGREEMENT) -> None:
     for x, y in zip(as_tuple(found), as_tuple(right), strict=True):
-        if not (gap := float((x.float() - y.float()).norm() / y.float().norm())) < _AGREEMENT:
+        if not (gap := float((x.float() - y.float()).norm() / y.float().norm())) < tolerance:
             raise ts.CheckError(f"{what} by {gap:.3g} in norm.")
 
 
@@ -138,15 +139,18 @@ def race(
     peers: Mapping[str, Peer],
     fixed: Mapping[str, NDArray[Any]] | None = None,
     formula: Callable[[Sequence[Any]], Any] | None = None,
+    tolerance: float = AGREEMENT,
 ) -> Times:
     """Time `kernel` against `peers`, skipping those that fail, cannot be captured or disagree. One must remain.
 
-    The kernel's own result must agree with what `formula` makes of its inputs.
+    The kernel's own result must agree with what `formula` makes of its inputs, within `tolerance` in norm.
     """
+    torch.cuda.empty_cache()  # PyTorch cannot lend its cached memory to the kernel's own allocations
     signature = kernel.plan.signature
     sets = [new_arguments(signature, fixed or {}, "cuda") for _ in range(copies_to_rotate(bytes_of(signature)))]
     if formula:
-        require_agreement(kernel(*sets[0][0]), formula(sets[0][0]), "the kernel's result differs from PyTorch's")
+        inputs = sets[0][0]
+        require_agreement(kernel(*inputs), formula(inputs), "the kernel's result differs from PyTorch's", tolerance)
     return race_on(kernel, peers, sets)
 
 
@@ -170,6 +174,8 @@ def race_on(kernel: ts.Kernel, peers: Mapping[str, Peer], sets: Sequence[Argumen
             skipped[name] = " ".join(_reason(error).split())[:_REASON_LENGTH]
             with suppress(RuntimeError):  # PyTorch's next launch reports, and so clears, what a failed capture left
                 unrelated.new_ones(1)
+            if unrelated.is_cuda and has_crashed():
+                raise PeerFault(name, skipped[name]) from error
 
     for baseline in (False, True):
         for name in [] if works else [x for x, peer in peers.items() if peer.baseline == baseline and not peer.second]:

@@ -14,8 +14,9 @@ from typing import Any
 import tilesched as ts
 from benchmarks.export import add_selection, selected
 from benchmarks.support.counts import is_memory_bound, operations_of, traffic_of
-from benchmarks.support.data import fixed_inputs
-from benchmarks.support.kernels import checked_kernels, tune
+from benchmarks.support.data import fixed_inputs, is_scaled_attention
+from benchmarks.support.faults import PeerFault, has_crashed
+from benchmarks.support.kernels import checked_kernels, compiled, tune
 from tilesched.autotune.log import now, versions
 from tilesched.autotune.measure.runner import Runner
 from tilesched.autotune.workloads import Workload
@@ -27,20 +28,19 @@ HERE = Path(__file__).parent
 
 
 def measure(
-    workload: Workload,
-    kernel: ts.Kernel,
-    evidence: str,
-    triton: bool = False,
-    against: Bundle | None = None,
-    only_against: bool = False,
+    workload: Workload, kernel: ts.Kernel, evidence: str, options: argparse.Namespace, against: Bundle | None
 ) -> dict[str, Any]:
-    from benchmarks.peers import bundled_peer, formula_of, peers_of  # with PyTorch, which the builders do without
+    from benchmarks.fp8_error import fp8_errors  # with PyTorch, which the builders do without
+    from benchmarks.peers import bundled_peer, formula_of, peers_of, tolerance_of
     from benchmarks.race import race
 
-    peers = {} if only_against else peers_of(workload, triton)
+    triton, tune_quack = workload.suite in options.triton, workload.suite in options.tune_quack
+    peers = {} if options.only_against else peers_of(workload, triton, tune_quack, partial(compiled, log=options.log))
     if against is not None:
-        peers |= bundled_peer(workload, against, second=not only_against)
-    times = race(kernel, peers, fixed_inputs(workload), formula_of(workload))
+        peers |= bundled_peer(workload, against, second=not options.only_against)
+    left_out = {name: "left out by --without" for name in peers if name.startswith(tuple(options.without))}
+    peers = {name: peer for name, peer in peers.items() if name not in left_out}
+    times = race(kernel, peers, fixed_inputs(workload), formula_of(workload), tolerance_of(workload))
     peer = min((name for name in times.peers if not peers[name].second), key=times.peers.__getitem__)
     return {
         "suite": workload.suite,
@@ -54,10 +54,11 @@ def measure(
         "baseline": peers[peer].baseline,
         "second_ratios": {name: time / times.ours for name, time in times.peers.items() if peers[name].second},
         "settings": times.peers,
-        "skipped": times.skipped,
+        "skipped": times.skipped | left_out,
         "tflops": operations_of(workload) / times.ours / 1e12,
         "terabytes_a_second": traffic_of(workload) / times.ours / 1e12,
         "memory_bound": is_memory_bound(workload),
+        **(fp8_errors(workload, kernel, "cuda") if is_scaled_attention(workload) else {}),
         "origin": kernel.origin,
         "choices": kernel.schedule.trace.choices,
         "evidence": evidence,
@@ -69,7 +70,7 @@ def measure(
 
 @cache
 def peer_versions() -> dict[str, str]:
-    wanted = ("torch", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-cusparselt")
+    wanted = ("torch", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-cusparselt", "flash-attn-4", "quack-kernels")
     return {
         d.name: d.version
         for d in sorted(metadata.distributions(), key=lambda d: d.name)
@@ -87,7 +88,7 @@ def table(rows: list[dict[str, Any]]) -> str:
             rate = f"{r['terabytes_a_second']:.2f} TB/s" if in_bytes else f"{r['tflops']:.0f}"
             cells = f"{r['seconds'] * 1e6:.1f} | {rate} | {r['peer_seconds'] * 1e6:.1f} | {r['ratio']:.3f}"
             peer = f"{r['peer']}, as a baseline" if r.get("baseline") else r["peer"]
-            lines.append(f"| {name} | {cells} | {peer}{_second_ratios(r)} |")
+            lines.append(f"| {name} | {cells} | {peer}{_second_ratios(r)}{_errors(r)} |")
         mean = statistics.geometric_mean(r["ratio"] for r in own)
         lines.append(f"| **{suite}**, geometric mean | | | | **{mean:.3f}** |{_second_means(own)} |")
     return "\n".join(lines)
@@ -95,6 +96,10 @@ def table(rows: list[dict[str, Any]]) -> str:
 
 def _second_ratios(row: dict[str, Any]) -> str:
     return "".join(f"; {peer}: {ratio:.3f}" for peer, ratio in row.get("second_ratios", {}).items())
+
+
+def _errors(row: dict[str, Any]) -> str:
+    return f"; error {row['error']:.4f}, of the inputs alone {row['input_error']:.4f}" if "error" in row else ""
 
 
 def _second_means(rows: list[dict[str, Any]]) -> str:
@@ -114,13 +119,14 @@ def _is_tuned(row: dict[str, Any]) -> bool:
     return bool(row.get("origin", "measured") == "measured")
 
 
-def has_crashed() -> bool:
-    """After a fault in a kernel, every later call in this process fails."""
-    try:
-        driver.synchronize(driver.current_device().ordinal)
-    except ts.DeviceError:
-        return True
-    return False
+def _restart_without(peer: str) -> None:
+    """Resume in a new process, since this one has lost the GPU's context."""
+    print(f"A new process goes on without {peer}.", file=sys.stderr, flush=True)
+    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.run", *sys.argv[1:], "--without", peer])
+
+
+def _results_of(workloads: Path) -> Path:
+    return HERE / ("results.jsonl" if workloads.stem == "workloads" else f"{workloads.stem}.jsonl")
 
 
 def _report(workload: Workload, error: Exception) -> None:
@@ -143,11 +149,18 @@ def _tuned(workloads: Sequence[Workload], options: argparse.Namespace) -> list[W
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection(parser)
-    parser.add_argument("--results", type=Path, help="by default benchmarks/results.jsonl; rows already here are kept")
+    parser.add_argument(
+        "--results", type=Path, help="by default results.jsonl, or X.jsonl for X.csv; its rows are kept"
+    )
     parser.add_argument("--again", action="store_true", help="time rows again that the results already have")
     parser.add_argument("--trials", type=int, default=64, help="with 0, what the log lacks is predicted, not tuned")
     parser.add_argument("--tune-more", action="store_true", help="tune up to --trials even where the log has a winner")
     parser.add_argument("--triton", nargs="+", default=[], metavar="SUITE", help="race Triton too; it tunes each row")
+    parser.add_argument("--tune-quack", nargs="+", default=[], metavar="SUITE", help="let QuACK tune its matmuls")
+    parser.add_argument(
+        "--without", action="append", default=[], metavar="PEER", help="skip peers whose names so start"
+    )
+    parser.add_argument("--no-check", action="store_true", help="skip ts.check; the race still compares the results")
     parser.add_argument("--against", type=Path, metavar="BUNDLE", help="race the kernels of benchmarks.export too")
     parser.add_argument(
         "--only-against",
@@ -161,7 +174,7 @@ def main() -> int:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
     workloads, against = selected(options), ts.load(options.against) if options.against else None
-    results = options.results or (None if options.only_against else HERE / "results.jsonl")
+    results = options.results or (None if options.only_against else _results_of(options.workloads))
     lines = results.read_text("utf-8-sig").split("\n") if results and results.exists() else []
     rows = {(row["device"], row["suite"], row["name"]): row for row in map(json.loads, filter(str.strip, lines))}
     device = driver.current_device().name
@@ -178,20 +191,25 @@ def main() -> int:
     left = [workload for workload in workloads if options.again or not is_done(workload)]
     ready = _tuned(left, options) if left and options.trials else left
     failures = len(left) - len(ready)
-    kernels = checked_kernels(ready, options.log, not options.only_against, partial(import_module, "benchmarks.peers"))
+    check = not (options.only_against or options.no_check)
+    kernels = checked_kernels(ready, options.log, check, partial(import_module, "benchmarks.peers"))
     for workload, checked in zip(ready, kernels, strict=True):
         try:
-            triton = workload.suite in options.triton
-            row = rows[key(workload)] = measure(workload, *checked(), triton, against, options.only_against)
+            row = rows[key(workload)] = measure(workload, *checked(), options, against)
         except Exception as error:  # one workload must not end the run
             failures += 1
             _report(workload, error)
+            if isinstance(error, PeerFault):
+                _restart_without(error.peer)
             if has_crashed():
                 print("The GPU's context is lost. Run the remaining workloads with --suite.", file=sys.stderr)
                 break
             continue
         choices = list(row["choices"].values())
-        print(f"{workload.name}: {row['ratio']:.3f} {row['peer']}{_second_ratios(row)} {choices}", file=sys.stderr)
+        print(
+            f"{workload.name}: {row['ratio']:.3f} {row['peer']}{_second_ratios(row)}{_errors(row)} {choices}",
+            file=sys.stderr,
+        )
         for peer, why in row["skipped"].items():
             print(f"  skipped {peer}: {why}", file=sys.stderr)
         if results:

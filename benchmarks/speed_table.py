@@ -27,6 +27,9 @@ _CAPTIONS = {
 }
 """The title and the peer of a suite. A `suite/name` gets a line of its own, since a mean of unlike peers misleads."""
 
+_LIBRARIES = ("FlashAttention-4", "QuACK")
+"""Peers that may be missing. A caption names those that raced."""
+
 _SECOND_PEERS = {"Triton": "Triton, by `torch.compile` in max-autotune mode"}
 
 
@@ -55,6 +58,8 @@ def _lines(key: str, rows: Sequence[Row]) -> Iterator[str]:
     title, peer = _CAPTIONS.get(key, (key, ""))
     if not peer or any(row.get("baseline") for row in rows):  # a baseline ran because the caption's peer could not
         peer = ", ".join(dict.fromkeys(row["peer"] for row in rows))
+    elif libraries := [name for name in _LIBRARIES if any(_has_raced(name, row) for row in rows)]:
+        peer = f"{peer}, or {' or '.join(libraries)} where faster"
     if untuned := sum(row.get("origin", "measured") != "measured" for row in rows):
         title += f" ({untuned} untuned)"
     yield _line(title, peer, [row["ratio"] for row in rows])
@@ -65,6 +70,10 @@ def _lines(key: str, rows: Sequence[Row]) -> Iterator[str]:
             seconds[name].append(ratio)
     for name, ratios in seconds.items():
         yield _line(title, _SECOND_PEERS.get(name, name), ratios)
+
+
+def _has_raced(library: str, row: Row) -> bool:
+    return any(name.startswith(library) for name in row.get("settings", ()))
 
 
 def _line(title: str, peer: str, ratios: Sequence[float]) -> str:

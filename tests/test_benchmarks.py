@@ -128,7 +128,7 @@ def test_the_peers_compute_what_is_declared(operator, options, monkeypatch):
         arrays[1] = codes.numpy().view(arrays[1].dtype)
     right = ts.interpret(declared, *arrays).astype("float64")
     for name, peer in peers_of(workload, triton=True).items():
-        if not name.startswith(("cuSPARSELt", "torch._scaled_mm")):
+        if not name.startswith(("cuSPARSELt", "torch._scaled_mm", "QuACK")):
             found = peer.call(peer.prepare(inputs), out.zero_()).double().numpy()
             assert found.shape == right.shape and np.linalg.norm(found - right) < 0.01 * np.linalg.norm(right), name
 
@@ -172,6 +172,8 @@ def test_the_formula_and_the_peers_of_attention_to_a_cache(operator, options, mo
     result = torch.from_numpy(ts.interpret(declared, *arrays).astype("float32"))
     pairs = {"formula": (formula_of(workload)(inputs), result)}
     for name, peer in peers_of(workload).items():
+        if name.startswith("FlashAttention-4"):
+            continue
         operands = peer.prepare(inputs)
         pairs[name] = peer.call(operands, out), peer.expected(operands) if peer.expected else result
         assert peer.share == (operations_of(workload) / (2 * 64**3) if "rate" in name else 1)
@@ -263,6 +265,38 @@ def test_a_run_against_a_bundle(cpu_race, tmp_path, monkeypatch, capsys):
     rows = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
     assert [row["second_ratios"].get("old.tsk") for row in rows] == [1, 4, 3, None]
     assert {(row["seconds"], row["spacer_seconds"]) for row in rows} == {(8, 1)}
+
+
+def test_a_run_skips_a_missing_library_and_restarts_without_a_peer_that_faults(cpu_race, tmp_path, monkeypatch):
+    from benchmarks import run
+
+    def main(*options):
+        monkeypatch.setattr("sys.argv", ["run", *options])
+        return run.main()
+
+    listed = tmp_path / "mine.csv"
+    listed.write_text("suite,name,operator,m,n,k\na,x,gemm,8,8,8\n")
+    library = cpu_race.Peer(lambda x, out: stand_in(5)(*x))
+    monkeypatch.setitem(sys.modules, "quack.gemm_interface", None)
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    monkeypatch.setattr("benchmarks.peers.matmul.gemm", lambda _: {"library": library})
+    monkeypatch.setattr(run, "HERE", tmp_path)
+    monkeypatch.setattr(run, "versions", dict)
+    monkeypatch.setattr(run, "peer_versions", dict)
+    monkeypatch.setattr(run.os, "execv", lambda _, command: sys.exit(command))
+    monkeypatch.setattr(run.driver, "current_device", lambda: SimpleNamespace(name="CPU"))
+    monkeypatch.setattr(run, "checked_kernels", lambda *_: [lambda: (stand_in(1), "")])
+
+    assert main(f"--workloads={listed}", "--trials=0") == 0
+    row = json.loads((tmp_path / "mine.jsonl").read_text())
+    assert row["peer"] == "library" and row["skipped"]["QuACK, default tiles"].startswith("ModuleNotFoundError")
+
+    monkeypatch.setattr("torch.Tensor.is_cuda", True)
+    monkeypatch.setattr(cpu_race, "has_crashed", lambda: True)
+    with pytest.raises(SystemExit) as restart:
+        main(f"--workloads={listed}", "--trials=0", "--again")
+    assert main(*restart.value.code[3:]) == 0
+    assert "--without" in json.loads((tmp_path / "mine.jsonl").read_text())["skipped"]["QuACK, default tiles"]
 
 
 @pytest.mark.slow

@@ -16,7 +16,8 @@ from benchmarks.graphs.cases import Case, add_selection, selected
 from benchmarks.graphs.measure import measure
 from benchmarks.graphs.table import Row, line, table
 from benchmarks.race import ROUNDS
-from benchmarks.run import has_crashed, peer_versions
+from benchmarks.run import peer_versions
+from benchmarks.support.faults import has_crashed
 from tilesched.autotune.log import now, versions
 from tilesched.runtime import driver
 from tilesched.runtime.atomic import write_atomically

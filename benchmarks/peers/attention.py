@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from benchmarks.peers.formulas import each_sequence, heads_first
 from benchmarks.race import Peer
 from benchmarks.support.data import fixed_inputs, positions
 from tilesched import TileschedError
@@ -73,7 +74,18 @@ def attention(workload: Workload) -> dict[str, Peer]:
     is_shifted = p.get("causal") and positions(p)[2]  # is_causal aligns at the top left
     name, attend = ("FlexAttention", _flex(workload)) if is_variant or is_shifted else ("cuDNN", _cudnn(workload))
 
-    def heads_first(x: Any) -> Any:
-        return x.transpose(1, 2) if p.get("layout") == "blhd" else x
+    return {name: Peer(lambda inputs, out: heads_first(p, attend(*(heads_first(p, x) for x in inputs[:3]))))}
 
-    return {name: Peer(lambda inputs, out: heads_first(attend(*map(heads_first, inputs[:3]))))}
+
+def varlen_attention(workload: Workload) -> dict[str, Peer]:
+    """A last resort: `scaled_dot_product_attention` for each sequence, with the lengths known on the host."""
+    p, offsets = workload.parameters, [x.tolist() for x in fixed_inputs(workload).values()]
+    if any(p.get(option) for option in ("kv_total", "window", "softcap")):
+        return {}
+
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(
+            q[None], k[None], v[None], is_causal=bool(p.get("causal")), scale=p.get("scale"), enable_gqa=len(q) > len(k)
+        )[0]
+
+    return {"PyTorch for each sequence": Peer(lambda x, out: each_sequence(attend, x, offsets), baseline=True)}

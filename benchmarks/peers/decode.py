@@ -1,51 +1,46 @@
-"""The peers of decode attention, and its PyTorch reference. Every sequence is at its full length."""
+"""PyTorch's peers of decode attention, and its reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.peers.formulas import Formula, attend, dequantized, heads_first
 from benchmarks.race import Peer
 from benchmarks.support.counts import cache_dims
 from tilesched import TileschedError
 from tilesched.autotune.workloads import Workload
 
 
-def _heads_first(p: dict[str, Any], x: Any) -> Any:
-    return x.transpose(1, 2) if p.get("layout") == "blhd" else x
+def sequences(workload: Workload, inputs: Sequence[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each sequence's Q, K and V as `[heads, tokens, dim]`: without pages, dequantized, and cut to its length."""
+    p, is_latent, value_dim = workload.parameters, workload.operator == "mla_decode", cache_dims(workload)[1]
+    caches = [inputs[1][:, None]] if is_latent else [heads_first(p, x) for x in inputs[1:3]]
+    lengths, *others = inputs[len(caches) + 1 :]
+
+    def tokens(n: int, entries: Any, length: int) -> Any:
+        x = caches[n].view(torch.uint8)[entries].view(caches[n].dtype)  # not every PyTorch indexes 8-bit floats
+        if by := p.get("scales"):
+            scale = others[n - len(caches)]
+            x = dequantized(x, scale if scale.ndim == 1 else scale[entries], by)
+        return x.transpose(0, 1).flatten(1, 2)[:, :length]
+
+    for b, (q, length) in enumerate(zip(heads_first(p, inputs[0]), lengths.tolist(), strict=True)):
+        entries = others[0][b, : -(-length // p["page"])].long() if p.get("page") else slice(b, b + 1)
+        own = [tokens(n, entries, length) for n in range(len(caches))]
+        yield q, own[0], own[-1][..., :value_dim]
 
 
-def _unpaged(cache: Any, table: Any) -> Any:
-    """`[batch, heads, keys, dim]` from `[pages, heads, page, dim]`."""
-    return cache[table.long()].transpose(1, 2).flatten(2, 3).contiguous()
+def unpaged(workload: Workload, inputs: Sequence[Any]) -> list[Any]:
+    """Q, K and V as `[batch, heads, tokens, dim]`, if the lengths are equal."""
+    return [*map(torch.stack, zip(*sequences(workload, inputs), strict=True))]
 
 
-def _operands(workload: Workload, inputs: Sequence[Any]) -> list[Any]:
-    """Q, K and V with their heads first, and without pages."""
-    p, is_latent = workload.parameters, workload.operator == "mla_decode"
-    caches = [inputs[1][:, None]] if is_latent else [_heads_first(p, x) for x in inputs[1:3]]
-    if p.get("page"):
-        table = inputs[len(caches) + 2]
-        caches = [_unpaged(cache, table) for cache in caches]
-    return [_heads_first(p, inputs[0]), caches[0], caches[-1][..., : cache_dims(workload)[1]]]
-
-
-def formula(workload: Workload) -> Callable[[Sequence[Any]], Any]:
+def formula(workload: Workload) -> Formula:
     """O in float32, a sequence at a time, since a whole cache in float32 is large."""
-    p = workload.parameters
-
-    def attend(q: Any, k: Any, v: Any) -> Any:
-        (heads, tokens, dim), (kv_heads, keys, _) = q.shape, k.shape
-        x = q.float().reshape(kv_heads, -1, dim) @ k.float().mT * (dim**-0.5 if p.get("scale") is None else p["scale"])
-        if cap := p.get("softcap"):
-            x = torch.tanh(x / cap) * cap
-        at = torch.arange(keys, device=q.device)
-        behind = at[keys - tokens :].repeat(heads // kv_heads)[:, None] - at
-        x = x.masked_fill((behind < 0) | (behind >= (p.get("window") or keys)), -torch.inf)
-        return (x.softmax(-1) @ v.float()).reshape(heads, tokens, -1)
-
-    return lambda inputs: _heads_first(p, torch.stack([*map(attend, *_operands(workload, inputs))]))
+    p = workload.parameters | {"causal": True}
+    return lambda inputs: heads_first(p, torch.stack([attend(p, *x) for x in sequences(workload, inputs)]))
 
 
 def decode(workload: Workload) -> dict[str, Peer]:
@@ -55,7 +50,7 @@ def decode(workload: Workload) -> dict[str, Peer]:
         raise TileschedError("the benchmark has a peer for decode only with one token, and no window, softcap or lse.")
 
     def prepare(inputs: Sequence[Any]) -> list[Any]:
-        return _operands(workload, inputs)
+        return unpaged(workload, inputs)
 
     def through(backend: SDPBackend, folded: bool) -> Peer:
         def call(operands: Sequence[Any], out: Any) -> Any:
@@ -66,7 +61,7 @@ def decode(workload: Workload) -> dict[str, Peer]:
                 o = torch.nn.functional.scaled_dot_product_attention(
                     q, k, v, scale=p.get("scale"), enable_gqa=q.shape[1] != k.shape[1]
                 )
-            return _heads_first(p, o.reshape(batch, heads, 1, -1))
+            return heads_first(p, o.reshape(batch, heads, 1, -1))
 
         return Peer(call, prepare, baseline=backend != SDPBackend.CUDNN_ATTENTION)
 

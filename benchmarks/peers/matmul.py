@@ -16,6 +16,7 @@ from tilesched.schedules.ops.formats import Block, format_of, scale_blocks
 from tilesched.schedules.ops.int4_layouts import LAYOUTS, TO_A_WORD, ZERO_POINT, layout_of
 
 _DENSE_SIDE = 4096
+_PADDED_TO = 64  # elements: rows of 128 bytes
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _TRITON_ONLY = {
     "max_autotune": True,
@@ -72,6 +73,19 @@ def at_dense_rate(operations: float) -> dict[str, Peer]:
         share=operations / (2 * _DENSE_SIDE**3),
     )
     return _through_both(f"{{}}'s rate at {_DENSE_SIDE}^3", peer)
+
+
+def padded(workload: Workload) -> dict[str, Peer]:
+    """A plain GEMM on operands that were padded with zeros beforehand, into a padded result."""
+    p = workload.parameters
+
+    def prepare(inputs: Sequence[Any]) -> list[Any]:
+        wide = [functional.pad(x, (0, -x.shape[-1] % _PADDED_TO, 0, -x.shape[-2] % _PADDED_TO)) for x in inputs]
+        a, b = _oriented(p.get("layout", "nt"), wide)
+        return [a, b, a.new_empty(*a.shape[:-1], b.shape[-1])]
+
+    peer = Peer(lambda x, out: torch.matmul(x[0], x[1], out=x[2])[..., : p["m"], : p["n"]], prepare, second=True)
+    return _through_both("{}, padded beforehand", peer, p.get("dtype") == "tf32")
 
 
 def _oriented(layout: str, operands: Sequence[Any]) -> list[Any]:

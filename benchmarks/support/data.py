@@ -1,4 +1,4 @@
-"""The seeded structure of a workload's inputs: documents, group sizes, sparsity and pages."""
+"""The seeded structure of a workload's inputs: documents, lengths, group sizes, sparsity, pages and scales."""
 
 from functools import lru_cache
 from itertools import combinations
@@ -12,6 +12,8 @@ from tilesched.schedules.ops.sparse_gemm import compress_2to4
 
 CACHED = ("decode", "mla_decode")
 _EVENNESS = 4.0  # the concentration of the Dirichlet distribution from which the groups get their shares
+_SHORTEST = 100  # keys, of uneven sequences
+_INT8_DEVIATION = 74  # of uniform bytes
 
 
 def positions(p: dict[str, Any]) -> tuple[int, int, int]:
@@ -27,10 +29,21 @@ def document_ids(p: dict[str, Any]) -> NDArray[Any]:
     return np.stack([np.searchsorted(starts, places, "right") for starts in cuts]).astype("int32")
 
 
+def _shares(total: int, count: int) -> NDArray[Any]:
+    rng = np.random.default_rng(0)
+    return rng.multinomial(total, rng.dirichlet([_EVENNESS] * count)).astype("int32")
+
+
 def group_sizes(p: dict[str, Any]) -> NDArray[Any]:
     """Uneven group sizes that sum to M."""
-    rng = np.random.default_rng(0)
-    return rng.multinomial(p["m"], rng.dirichlet([_EVENNESS] * p["groups"])).astype("int32")
+    return _shares(p["m"], p["groups"])
+
+
+def packed_offsets(p: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    """The `cu_seqlens` of uneven sequences that take up all the rows. None is empty."""
+    totals = {"cu_seqlens": p["total"], "cu_seqlens_k": p.get("kv_total")}
+    sizes = {name: 1 + _shares(total - p["batch"], p["batch"]) for name, total in totals.items() if total}
+    return {name: np.cumsum([0, *own], dtype="int32") for name, own in sizes.items()}
 
 
 @lru_cache(1)
@@ -46,15 +59,51 @@ def cache_room(p: dict[str, Any]) -> int:
     return int(-(-p["length"] // page) * page)
 
 
-def full_cache(p: dict[str, Any]) -> dict[str, NDArray[Any]]:
-    """Every sequence at its full length, in shuffled pages."""
-    batch, arrays = p["batch"], {"lengths": np.full(p["batch"], cache_room(p), "int32")}
+def is_uneven(workload: Workload) -> bool:
+    """Lengths are data and not an option of the declaration, so the suite's name asks for uneven ones."""
+    return workload.operator in CACHED and workload.suite == "uneven"
+
+
+def has_4_bit_weights(workload: Workload) -> bool:
+    p = workload.parameters
+    is_16_bit = p.get("dtype", "bfloat16") in ("bfloat16", "float16")
+    return workload.operator == "int4_gemm" or (is_16_bit and p.get("b_dtype") == "mxfp4")
+
+
+def is_scaled_attention(workload: Workload) -> bool:
+    return workload.operator == "attention" and bool(workload.parameters.get("scales"))
+
+
+def cache_lengths(workload: Workload) -> NDArray[Any]:
+    """Full lengths, or uneven ones: a shuffled geometric sequence from 100 keys to `length`."""
+    p = workload.parameters
+    if not is_uneven(workload):
+        return np.full(p["batch"], cache_room(p), "int32")
+    lengths = np.geomspace(min(_SHORTEST, p["length"]), p["length"], p["batch"])
+    return np.random.default_rng(0).permutation(lengths).round().astype("int32")
+
+
+def cache_indices(p: dict[str, Any], lengths: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Sequences of these lengths in shuffled pages, which they share only if there are too few."""
+    batch, arrays = p["batch"], {"lengths": lengths}
     if p.get("page"):
-        slots = cache_room(p) // p["page"]
-        pages = np.random.default_rng(0).permutation(p.get("pages") or batch * slots)
-        arrays["table"] = np.resize(pages, (batch, slots)).astype("int32")
+        used = np.arange(0, cache_room(p), p["page"]) < lengths[:, None]
+        arrays["table"] = np.zeros(used.shape, "int32")
+        arrays["table"][used] = np.resize(np.random.default_rng(0).permutation(p.get("pages") or used.size), used.sum())
     if p.get("query_lengths"):
         arrays["query_lengths"] = np.full(batch, p.get("tokens", 1), "int32")
+    return arrays
+
+
+def _scales(workload: Workload) -> dict[str, NDArray[Any]]:
+    """Positive scales, as float32, under which the values are about as large as normal ones."""
+    rng, arrays = np.random.default_rng(0), {}
+    typical = 1 / _INT8_DEVIATION if workload.parameters.get("cache_dtype") == "int8" else 1
+    for tensor in workload.declare().signature.inputs:
+        if tensor.dtype == "float8_e8m0fnu":
+            arrays[tensor.name] = np.exp2(rng.integers(-2, 1, tensor.shape_at({}))).astype("float32")
+        elif tensor.name.endswith(("_scale", "scales")):
+            arrays[tensor.name] = (typical * rng.uniform(0.5, 1.5, tensor.shape_at({}))).astype("float32")
     return arrays
 
 
@@ -66,7 +115,11 @@ def fixed_inputs(workload: Workload) -> dict[str, NDArray[Any]]:
     if p.get("documents"):
         arrays["documents"] = document_ids(p)
     if workload.operator in CACHED:
-        arrays |= full_cache(p)
+        arrays |= cache_indices(p, cache_lengths(workload))
+    if workload.operator == "varlen_attention":
+        arrays |= packed_offsets(p)
+    if has_4_bit_weights(workload) or (p.get("scales") and workload.operator in ("attention", "decode")):
+        arrays |= _scales(workload)
     if workload.operator == "grouped_gemm":
         arrays["sizes"] = group_sizes(p)
     if workload.operator == "sparse_gemm":

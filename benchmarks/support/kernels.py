@@ -33,10 +33,14 @@ def tune(workload: Workload, runner: Runner, log: Path, trials: int, more: bool)
         ts.tune(operator, trials=trials, log=log, runner=runner, inputs=_index_inputs(workload) or None)
 
 
-def _checked(workload: Workload, log: Path, check: bool) -> Checked:
+def compiled(workload: Workload, log: Path) -> ts.Kernel:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*The cost model chooses instead")
-        kernel = ts.compile(workload.declare(), log=log if log.exists() else None)
+        return ts.compile(workload.declare(), log=log if log.exists() else None)
+
+
+def _checked(workload: Workload, log: Path, check: bool) -> Checked:
+    kernel = compiled(workload, log)
     if not check:
         return kernel, "not checked"
     index_inputs = _index_inputs(workload)
