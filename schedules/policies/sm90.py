@@ -196,14 +196,17 @@ def _steps(s: Schedule, footprint: Footprint, rows: int, warpgroups: int) -> lis
     kernel, (m, n, length, _) = footprint.kernel, footprint.extents
     held, streamed = rows * footprint.row_bytes() + BARRIER_ROOM, footprint.key_bytes() + footprint.vector_bytes
     largest = LARGEST_ACCUMULATOR[warpgroups] + 8 * footprint.in_order
-    largest -= 32 if kernel.converted and warpgroups > 1 else 0
+    if kernel.converted:  # the converters take some of the consumers' registers
+        largest -= _CONVERTING[1][1] - _CONVERTING[warpgroups][1]
     largest -= _PROMOTED_REGISTERS if _promotes(kernel) and warpgroups > 2 else 0
-    largest += 8 if footprint.is_fp8 and warpgroups < 3 else 0
+    largest += 8 if footprint.is_fp8 and warpgroups < 3 else 0  # so that a head size of 256 has steps of 128
     # Short steps in many stages suit a memory-bound chain, and powers of two never straddle a page.
+    options: tuple[int, ...] = (128, 64, 256, 32, 16) if m <= FEW_ROWS or kernel.gathered else _STEPS
+    if footprint.is_fp8:  # whole swizzles of V's rows; half of one takes twice the rescales and promotions
+        options = (128, 256) if length > 64 else (64,)
     steps = [
         step
-        for step in ((128, 64, 256, 32, 16) if m <= FEW_ROWS or kernel.gathered or footprint.is_fp8 else _STEPS)
-        if step >= 64 or not footprint.is_fp8
+        for step in options
         if footprint.registers(step) <= largest
         and (warpgroups < 3 or (n <= 192 and not kernel.is_ragged))
         and held + 2 * step * streamed <= s.target.shared_bytes

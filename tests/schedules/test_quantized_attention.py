@@ -18,12 +18,13 @@ E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 HOPPER = with_feature("wgmma", "sm_90a")
 
 
-def check_fp8(execute, length, dim, target=HOPPER, dtype=E4M3, prepare=lambda *_: None, **options):
+def check_fp8(execute, length, dim, target=HOPPER, dtype=E4M3, prepare=lambda *_: None, sizes=None, **options):
     """Against float64 attention of the dequantized operands: only the weights and the result may be rounded."""
     operator, by = attention(1, 2, length, dim, kv_heads=1, dtype=dtype, **options), options["scales"]
     rng, tensors = np.random.default_rng(0), operator.signature.inputs
-    qkv = [rng.standard_normal(x.shape_at({})).astype(numpy_type(dtype)) for x in tensors[:3]]
-    scales = [np.float32(rng.uniform(0.5, 1.5, x.shape_at({}))) for x in tensors[3:]]
+    values = operator.signature.named(sizes or {})
+    qkv = [rng.standard_normal(x.shape_at(values)).astype(numpy_type(dtype)) for x in tensors[:3]]
+    scales = [np.float32(rng.uniform(0.5, 1.5, x.shape_at(values))) for x in tensors[3:]]
     prepare(*qkv, *scales)
 
     def dequantized(x, scale):
@@ -42,7 +43,8 @@ def check_fp8(execute, length, dim, target=HOPPER, dtype=E4M3, prepare=lambda *_
     roundoff = 2.0 ** -(MANTISSA_BITS[dtype] + 1)
     assert (error <= (roundoff + 2.0**-7) * expected.magnitude).all()
     assert np.linalg.norm(error) <= 0.6 * roundoff * np.linalg.norm(expected.output)
-    assert_fused(s, length, options.get("kv_length", length))
+    length = sizes["n"] if sizes else length
+    assert_fused(s, length, options.get("kv_length", length), sizes)
     return s
 
 
@@ -67,6 +69,12 @@ def test_wgmma_takes_both_matmuls_in_8_bits(execute, length, dim, options):
 @pytest.mark.parametrize(("target", "length"), [("sm_80", 150), ("sm_100a", 150), ("sm_90a", 40)])
 def test_elsewhere_the_operands_are_widened(target, length):
     check_fp8(emulate, length, 64, target, scales=64, kv_length=200, causal=True)
+
+
+@pytest.mark.slow
+def test_any_length(execute):
+    s = check_fp8(execute, "n", 64, scales=64, causal=True, sizes={"n": 139})
+    assert "interleave" in str(s.trace)
 
 
 @pytest.mark.slow

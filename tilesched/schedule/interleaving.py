@@ -7,7 +7,7 @@ Of each 16 columns, a thread's accumulator has 2t, 2t + 1, 2t + 8 and 2t + 9, an
 from dataclasses import replace
 
 from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import Call, Expr, Var, call, cast, ceildiv, const, divides, less, select
+from tilesched.ir.expr import Call, Expr, Var, at_most, call, cast, ceildiv, const, divides, less, select
 from tilesched.ir.matmul.contraction import contraction
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
@@ -36,7 +36,7 @@ def interleave(program: Program, stage: Stage) -> tuple[Program, None]:
         if (buffer := program.by_name[source.name]).memory == "global":
             if program.paths[source.name] or source.axes[-1].size is not ends[0]:
                 raise Refusal(f"{source.name} must be in no loop, and end where {k.var.name} does.")
-            if not divides(GROUP, buffer.shape[-1]):
+            if not at_most(_whole_groups(ends[0]), buffer.shape[-1]):
                 program = program.with_buffer(replace(buffer, shape=(*buffer.shape[:-1], _whole_groups(ends[0]))))
         program = program.replaced(source, _reordered(source, ends[0], program.by_name[source.name].memory == "global"))
     longer = _with_limits(k, (_whole_groups(ends[0]),))
