@@ -21,6 +21,8 @@ from tests.support import (
 )
 from tilesched.arch.target import find_target
 from tilesched.autotune.api.graph import Graph
+from tilesched.ir.evaluate import evaluate
+from tilesched.runtime.binding import dense_view, locate
 from tilesched.schedules import conv, default_rule
 
 TARGETS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
@@ -117,6 +119,17 @@ def test_a_transposed_one_neither_stores_nor_multiplies_the_zeros_between_pixels
     s = check(execute, target, shape, options | {"transposed": True, "epilogue": "bias+residual+relu"})
     assert not stored(s) and len(launches_of(s)) == 1
     assert [x.name for x in s.program.operations.values() if "w_phase" in (y.var.name for y in x.axes)]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_stride_of_a_batch_of_one_fails_no_guard(batch):
+    s = by_rule(conv("n", 64, 64, "4x6x8"), target="sm_100a")
+    signature, (launch,) = s.program.signature, launches_of(s)
+    values = signature.named({"n": batch})
+    for tensor in (*signature.inputs, *signature.outputs):
+        locate(values, tensor, dense_view(tensor, values, 4096))
+    assert "the rows of Y are evenly spaced" in launch.guards.values()
+    assert [words for guard, words in launch.guards.items() if not evaluate(guard, values)] == []
 
 
 def check_infinity(execute, target):

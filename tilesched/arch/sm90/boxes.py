@@ -28,6 +28,7 @@ from tilesched.ir.expr import (
     linear,
     maximum,
     minimum,
+    product,
     select,
 )
 from tilesched.ir.lowered.layout import ATOM_ROWS, SharedLayout
@@ -226,8 +227,11 @@ def tensor_map_of(task: Task, site: Site, boxes: Boxes) -> Var:
     strides = tuple(byte_count(stride_of(tensor.name, d), tensor.dtype) for d in view.dimensions[:-1])
     require = site.arguments.require
     for d in (d for d in range(len(tensor.shape)) if d not in view.dimensions):
-        is_dense = equal(stride_of(tensor.name, d), stride_of(tensor.name, d + 1) * tensor.shape[d + 1])
-        require(is_dense, f"the rows of {tensor.name} are evenly spaced")
+        inner = min(x for x in view.dimensions if x > d)
+        is_dense = equal(
+            stride_of(tensor.name, d), stride_of(tensor.name, inner) * product(tensor.shape[d + 1 : inner + 1])
+        )
+        require(call("or", less(tensor.shape[d], 2), is_dense), f"the rows of {tensor.name} are evenly spaced")
     site.arguments.require_aligned_rows(tensor, ALIGNMENT)
     for stride in strides:
         require(less(0, stride), f"the strides of {tensor.name} are positive")
