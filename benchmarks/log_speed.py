@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tilesched.autotune.log import Record, best_of, of_workload, ranked, read_log, scan_log
+from tilesched.autotune.log import Record, append, best_of, of_workload, ranked, read_log, scan_log
 from tilesched.frontend.operator import Operator
 
 SOURCE = Path(__file__).with_name("tuning.jsonl")
@@ -36,9 +36,10 @@ def workloads() -> list[Record]:
 
 def write(path: Path, records: list[Record], lines: int) -> None:
     rng = random.Random(0)
-    with path.open("w", encoding="ascii") as stream:
-        for n in range(lines):
-            stream.write(replace(records[n % len(records)], seconds=rng.uniform(1e-4, 1e-3), final=None).to_line())
+    path.unlink(missing_ok=True)
+    append(
+        path, (replace(records[n % len(records)], seconds=rng.uniform(1e-4, 1e-3), final=None) for n in range(lines))
+    )
 
 
 def once(task: str, path: str) -> float:

@@ -17,8 +17,13 @@ def best(args: Namespace) -> None:
         rows.append([repr(record.operator), record.target, *outcome])
     show_table(["workload", "target", "time", "origin"], rows)
     if args.output:
-        present = {record.to_line() for record in log.open_log(args.output)}
-        log.append(args.output, [record for record in records if record.to_line() not in present])
+        items: list[log.Record | log.Use] = [
+            *log.current(x for path in args.logs for x in log.read_uses(path)),
+            *records,
+        ]
+        log.append(args.output, [])
+        present = {item.to_line() for item in log.read_all(args.output)}
+        log.append(args.output, [item for item in items if item.to_line() not in present])
 
 
 def merge(args: Namespace) -> None:

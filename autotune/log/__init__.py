@@ -1,34 +1,37 @@
-"""The tuning log: JSON Lines, one self-contained record for each trial. `docs/formats.md` has the format."""
+"""The tuning log: JSON Lines, with a record for each trial. `docs/formats.md` has the format."""
 
 import hashlib
 import json
-import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from operator import itemgetter
-from typing import TextIO
-
-import filelock
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from tilesched.autotune.files import PathLike, accessing
-from tilesched.autotune.log import reader
+from tilesched.autotune.log import reader, writer
+from tilesched.autotune.log.declarations import FORMAT, Declaration, declaration_of, line_of
 from tilesched.autotune.log.ranking import grouped, of_workload, ranked
-from tilesched.autotune.log.reader import WHAT, IndexEntry
-from tilesched.autotune.log.record import FORMAT, Record, now, versions
+from tilesched.autotune.log.reader import WHAT, IndexEntry, Line, Reader
+from tilesched.autotune.log.record import Record, now, versions
+from tilesched.autotune.log.uses import Use, current
 
 __all__ = [
     "FORMAT",
     "IndexEntry",
     "Record",
+    "Use",
     "append",
+    "append_uses",
     "best_of",
+    "current",
     "merge",
     "now",
     "of_workload",
     "open_log",
     "ranked",
+    "read_all",
     "read_log",
+    "read_uses",
     "scan_log",
     "versions",
 ]
@@ -36,8 +39,15 @@ __all__ = [
 
 def read_log(path: PathLike) -> list[Record]:
     """Malformed lines, such as one torn by a crash, are skipped with a warning. Other kinds of file are refused."""
+    return [item for item in read_all(path, stacklevel=3) if isinstance(item, Record)]
+
+
+def read_all(path: PathLike, stacklevel: int = 2) -> list[Record | Use]:
+    """Like `read_log`, with the uses too."""
     with accessing(path, WHAT, "read") as file, reader.open_text(file) as stream:
-        return list(map(itemgetter(0), reader.records(path, stream)))
+        items = (log := Reader(path)).read(stream, reader.whole)
+    log.complain(stacklevel)
+    return items
 
 
 def scan_log(path: PathLike) -> list[IndexEntry]:
@@ -45,7 +55,16 @@ def scan_log(path: PathLike) -> list[IndexEntry]:
     with accessing(path, WHAT, "read") as file, reader.open_text(file) as stream:
         if not stream.seekable():
             raise OSError("it is a pipe. Save it to a file first")
-        return list(reader.entries(file, stream))
+        entries = (log := Reader(file)).read(stream, partial(reader.index_entry, file.absolute()))
+    log.complain()
+    return entries
+
+
+def read_uses(path: PathLike) -> list[Use]:
+    """The uses of a log that has been scanned. It parses no records, and repeats no warnings."""
+    with accessing(path, WHAT, "read") as file, reader.open_text(file) as stream:
+        items = Reader(path).read((text for text in stream if '"count"' in text or '"digest"' in text), reader.whole)
+    return [item for item in items if isinstance(item, Use)]
 
 
 def open_log(path: PathLike) -> list[Record]:
@@ -54,33 +73,24 @@ def open_log(path: PathLike) -> list[Record]:
     return read_log(path)
 
 
-def append(path: PathLike, records: Iterable[Record]) -> None:
+def append(path: PathLike, items: Iterable[Record | Use]) -> None:
     """Several processes may append at once. One that is killed loses only the line that it was writing."""
-    lines = [record.to_line() for record in records]
-    with _locked(path) as stream:
+    items = list(items)
+    declarations, lines = [declaration_of(item.operator) for item in items], [item.to_line() for item in items]
+    with writer.locked(path) as stream:
         stream.readline()  # raises unless the log is UTF-8
-        _write_lines(stream, lines)
+        writer.write(stream, declarations, lines)
 
 
-@contextmanager
-def _locked(path: PathLike) -> Iterator[TextIO]:
-    """Open the log at its start, for reading and appending, and lock other writers out."""
-    with accessing(path, WHAT, "written") as file, ExitStack() as stack:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        stream = stack.enter_context(file.open("a+", buffering=1, encoding="utf-8", newline=""))
-        with suppress(OSError):  # some network file systems have no locks; line buffering then keeps lines whole
-            filelock.lock_descriptor(stream.fileno())
-            stack.callback(filelock.unlock_descriptor, stream.fileno())
-        stream.seek(0)
-        yield stream
+def append_uses(path: PathLike, uses: Sequence[Use]) -> None:
+    """Append `uses`, unless the log says the same already."""
 
+    def meaning(uses: list[Use]) -> set[str]:
+        return {replace(use, time="").to_line() for use in current(uses)}
 
-def _write_lines(stream: TextIO, lines: Iterable[str]) -> None:
-    stream.buffer.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
-    separator = "" if stream.buffer.read(1) in (b"", b"\n") else "\n"  # ends a line that a killed writer tore
-    for line in lines:
-        stream.write(separator + line)
-        separator = ""
+    logged = read_uses(path)
+    if meaning([*logged, *uses]) != meaning(logged):
+        append(path, uses)
 
 
 def best_of(paths: Iterable[PathLike]) -> list[Record]:
@@ -90,30 +100,39 @@ def best_of(paths: Iterable[PathLike]) -> list[Record]:
 
 
 def merge(paths: Iterable[PathLike], output: PathLike) -> tuple[int, int]:
-    """Append to `output` the records that it lacks, with any fields that this version does not know.
+    """Append to `output` the lines that it lacks, with any fields that this version does not know.
 
-    Returns how many of the inputs' records were added, and how many were left out as duplicates.
+    That includes records whose operator is missing. Returns how many of the inputs' records were added, and how many
+    were left out as duplicates.
     """
     # The lines wait in a file, so that nothing is written until every input has been accepted.
     with accessing(output, WHAT, "written"), tempfile.TemporaryFile("w+", encoding="ascii", newline="") as waiting:
-        keys: dict[bytes, None] = {}
+        keys: dict[bytes, bool] = {}  # whether each waiting line is a record
+        declarations: list[Declaration] = []
         total = 0
+
+        def hold(line: Line, *_: object) -> bool:
+            if (key := _fingerprint(line)) not in keys:
+                waiting.write(line_of(line.data, line.digest))
+                keys[key] = line.is_record
+            return line.is_record
+
         for path in paths:
             with accessing(path, WHAT, "read") as file, reader.open_text(file) as stream:
-                for record, data in reader.records(path, stream):
-                    total += 1
-                    if (key := _fingerprint(record)) not in keys:
-                        keys[key] = None
-                        waiting.write(record.to_line(data))
+                total += sum((log := Reader(path)).read(stream, hold)) + sum(map(hold, log.orphans))
+            log.complain()
+            declarations += map(declaration_of, log.operators.values())
         waiting.seek(0)
-        with _locked(output) as stream:
-            present = {_fingerprint(record) for record, _ in reader.records(output, stream)}
-            _write_lines(stream, (line for key, line in zip(keys, waiting, strict=True) if key not in present))
-    added = len(keys.keys() - present)
+        with writer.locked(output) as stream:
+            present = {*(log := Reader(output)).read(stream, _fingerprint), *map(_fingerprint, log.orphans)}
+            log.complain()
+            lacking = (line for key, line in zip(keys, waiting, strict=True) if key not in present)
+            writer.write(stream, declarations, lacking)
+    added = sum(keys[key] for key in keys.keys() - present)
     return added, total - added
 
 
-def _fingerprint(record: Record) -> bytes:
-    """A trial's fingerprint, which ignores JSON formatting and optional fields."""
-    trial = vars(record) | {"operator": record.operator.key, "profiles": None}
-    return hashlib.sha256(json.dumps(trial, sort_keys=True).encode()).digest()
+def _fingerprint(line: Line, *_: object) -> bytes:
+    """A line's fingerprint, which ignores its format, its JSON formatting and optional fields."""
+    fields = line.fields() | {"operator": line.digest, "profiles": None, "first_choice": None}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).digest()

@@ -23,7 +23,9 @@ GEMM, OTHER = (replace(record, final=None, profiles=None) for record in read_log
 
 
 def line(record=GEMM, **fields):
-    return json.dumps(json.loads(record.to_line()) | fields, separators=(",", ":")) + "\n"
+    """The record in format 1, where each line holds its operator. `test_log_declarations.py` tests format 2."""
+    inline = {"format": 1, "operator": record.operator.to_json()}
+    return json.dumps(json.loads(record.to_line()) | inline | fields, separators=(",", ":")) + "\n"
 
 
 def saved(path, *texts, encoding="utf-8"):
@@ -52,8 +54,8 @@ def times(records):
     return [record.seconds for record in records]
 
 
-def test_the_shipped_log_opens_whole_and_is_written_as_it_was():
-    assert "".join(record.to_line() for record in read(SHIPPED)) == SHIPPED.read_text("utf-8")
+def test_the_shipped_log_opens_whole_and_every_field_is_written_as_it_was():
+    assert "".join(map(line, read(SHIPPED))) == SHIPPED.read_text("utf-8")
 
 
 def test_a_scan_keeps_no_line_in_memory(tmp_path):
@@ -70,7 +72,7 @@ def test_a_scan_keeps_no_line_in_memory(tmp_path):
 def test_profiles_are_optional(tmp_path, profiles):
     good = replace(GEMM, profiles=[{"flops": 2.5}, {}])
     assert [*json.loads(good.to_line())][-3:] == ["trace", "profiles", "operator"] and "profiles" not in line()
-    assert read(saved(tmp_path / "log", good.to_line(), line(profiles=profiles))) == [good, GEMM]
+    assert read(saved(tmp_path / "log", line(good), line(profiles=profiles))) == [good, GEMM]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -95,7 +97,7 @@ def test_a_write_cut_at_any_byte_loses_only_its_line(tmp_path):
 def test_a_record_glued_to_a_torn_one_never_takes_its_time(tmp_path):
     torn = line(seconds=1e-9)
     for cut in [*range(1, len(torn) - 1, 97), len(torn) - 2]:
-        assert read(saved(tmp_path / "log", line(), torn[:cut], line(OTHER)), "2") == [GEMM]
+        assert read(saved(tmp_path / "log", line(), torn[:cut], line(OTHER)), "2") == [GEMM, OTHER]
 
 
 def test_concatenated_logs_may_each_have_a_byte_order_mark(tmp_path):
@@ -160,7 +162,7 @@ def test_the_warning_lists_only_the_first_skipped_lines(tmp_path):
 @pytest.mark.parametrize("reader", [read_log, scan_log])
 def test_refusals(tmp_path, reader):
     for text, message in [
-        (line() + line(format=2), "line 2, has format 2"),
+        (line() + line(format=3), "line 2, has format 3"),
         ("notes", "other than a tuning log"),
         ('{"suite": "dense"}\n', "other than a tuning log"),
     ]:
@@ -210,8 +212,11 @@ def test_a_pipe_can_be_read_but_not_indexed(tmp_path):
 def test_merge_adds_what_is_lacking_and_keeps_unknown_fields(tmp_path):
     first = saved(tmp_path / "a", line(note={"format": "mine"}, profiles="new"), line(seconds=1.0))
     second = saved(tmp_path / "b", json.dumps(json.loads(line(seconds=1)), sort_keys=True), "\n", line(OTHER))
-    assert merge([first, second], output := tmp_path / "new/log") == (3, 1)
-    assert json.loads(output.read_text().splitlines()[0]) == json.loads(first.read_text().splitlines()[0])
+    output = tmp_path / "new/log"
+    assert merge([first, second], output) == (3, 1)
+    declaration, _, merged, *_ = map(json.loads, output.read_text().splitlines())
+    assert merged["operator"] == declaration["digest"]
+    assert merged | {"format": 1, "operator": declaration["operator"]} == json.loads(first.read_text().splitlines()[0])
     assert merge([second, first], output) == (0, 4)
     assert merge([first, second], first) == (1, 3)
     assert read(first) == read(output) == [GEMM, replace(GEMM, seconds=1.0), OTHER]
@@ -220,7 +225,7 @@ def test_merge_adds_what_is_lacking_and_keeps_unknown_fields(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*skipped what")
 def test_a_refused_merge_writes_nothing(tmp_path):
     good, notes = saved(tmp_path / "good", line()), saved(tmp_path / "notes", "notes")
-    for bad in (notes, saved(tmp_path / "newer", line(format=2)), tmp_path / "missing"):
+    for bad in (notes, saved(tmp_path / "newer", line(format=3)), tmp_path / "missing"):
         with pytest.raises(LogError):
             merge([good, bad], tmp_path / "output")
     with pytest.raises(LogError, match="other than a tuning log"):
@@ -231,13 +236,14 @@ def test_a_refused_merge_writes_nothing(tmp_path):
 WRITER = """
 import sys, time
 from dataclasses import replace
-from tilesched.autotune.log import _locked, append, merge, read_log
+from tilesched.autotune.log import append, merge, read_log
+from tilesched.autotune.log.writer import locked
 log, source, name = sys.argv[1:]
 (record,) = read_log(source)
 print(flush=True)
 input()
 if name == "killed":
-    with _locked(log) as stream:
+    with locked(log) as stream:
         print(record.to_line()[:1000], end="", file=stream, flush=True)
         print(flush=True)
         time.sleep(60)
@@ -269,7 +275,7 @@ def test_processes_append_at_once_after_one_is_killed_in_mid_write(tmp_path):
             process.kill()
             process.communicate()
     records = read(log, "1")
-    assert len(records) == 201
+    assert len(records) == 201 and log.read_text().count('"digest"') == 1
     assert all(times(r for r in records if r.device == name) == [*range(1, 101)] for name in "ab")
 
 

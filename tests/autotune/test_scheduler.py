@@ -246,7 +246,7 @@ def test_a_log_of_other_workloads_improves_predictions(tmp_path, history):
 
 
 def test_absurd_counts_and_times_in_a_log_do_no_harm(tmp_path, history):
-    working = [line for line in history if line["status"] == "ok"]
+    working = [line for line in history if line.get("status") == "ok"]
     line, names = working[0], working[0]["profiles"][0]
     changes = [{name: x} for name in names for x in (-1, 0, 9e17, 9e29, 1e299)]
     changes += [dict.fromkeys(names, 9e17) | {"cluster": 1}, {"unknown": 1}]

@@ -78,7 +78,7 @@ def test_a_prediction_is_logged_once_as_such_and_gives_way_to_a_measurement(tmp_
     log, operator = tmp_path / "log", gemm(256, 256, 128)
     for _ in range(2):
         assert ts.tune(operator, "sm_90a", 0, log).kernel.origin == "predicted"
-    (line,) = map(json.loads, log.read_text().splitlines())
+    _, line = map(json.loads, log.read_text().splitlines())
     assert (line["origin"], line["evidence"], line["seconds"], line["device"]) == ("predicted", "assembled", None, None)
     schedule = logged(log, operator)
     kernel = ts.compile(operator, "sm_90a", log)
@@ -105,10 +105,10 @@ def test_each_target_gets_only_its_own_records_and_a_miss_names_the_nearest(tmp_
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_log_survives_resaving_and_a_torn_line(tmp_path, encoding):
     logged(log := tmp_path / "log", gemm(64, 64, 64))
-    line = log.read_text().strip()
-    log.write_bytes(f"{line}\r\n\r\n[1]\r\n{line[:100]}".encode(encoding))
+    declaration, line = log.read_text().splitlines()
+    log.write_bytes(f"{declaration}\r\n{line}\r\n\r\n[1]\r\n{line[:100]}".encode(encoding))
     logged(log, gemm(128, 64, 64))
-    with pytest.warns(ts.TileschedWarning, match="at line 3, 4"):
+    with pytest.warns(ts.TileschedWarning, match="at line 4, 5"):
         assert [record.operator.key for record in read_log(log)] == [gemm(m, 64, 64).key for m in (64, 128)]
 
 
