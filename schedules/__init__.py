@@ -21,7 +21,7 @@ from tilesched.schedules.ops.scans import cumsum, cumulative, linear_attention
 from tilesched.schedules.ops.scatter import scatter, scatter_add
 from tilesched.schedules.ops.sparse_gemm import compress_2to4, sparse_gemm
 from tilesched.schedules.ops.topk import largest, topk
-from tilesched.schedules.ops.varlen import varlen_attention
+from tilesched.schedules.ops.varlen import varlen_attention, varlen_decode
 from tilesched.schedules.planner.rule import cut, default_rule
 
 OPERATORS: dict[str, Callable[..., Operator]] = {
@@ -45,6 +45,7 @@ OPERATORS: dict[str, Callable[..., Operator]] = {
     "sparse_gemm": sparse_gemm,
     "topk": topk,
     "varlen_attention": varlen_attention,
+    "varlen_decode": varlen_decode,
 }
 """The declarations that the command line and workload lists know by name."""
 
@@ -84,4 +85,5 @@ __all__ = [
     "swizzle_scales",
     "topk",
     "varlen_attention",
+    "varlen_decode",
 ]

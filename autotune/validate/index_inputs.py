@@ -107,8 +107,9 @@ def _indices(program: Program, op: Operation) -> Iterator[tuple[Expr, Expr]]:
 
 
 def _with_load_at(e: Expr, entry: int, values: Values) -> int | None:
-    """The value of `e` where its one load gives `entry`. None if it depends on more."""
-    if len(found := loads(e)) != 1:
+    """The value of `e` where its one load, at whatever index, gives `entry`. None if it depends on more."""
+    within = loads(*(index for x in loads(e) for index in x.indices))
+    if len(found := [x for x in loads(e) if x not in within]) != 1:
         return None
     e = replaced(e, {found[0]: const(entry, found[0].dtype)})
     return int(evaluate(e, values)) if e.variables <= values.keys() else None

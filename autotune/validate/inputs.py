@@ -13,7 +13,7 @@ from tilesched.autotune.validate.index_inputs import FEW, random_index_inputs
 from tilesched.errors import ArgumentError
 from tilesched.ir.dtypes import integer_range, is_float, is_integer, numpy_type, size_of
 from tilesched.ir.evaluate import evaluate
-from tilesched.ir.expr import Call
+from tilesched.ir.expr import Call, linear
 from tilesched.ir.matmul.contraction import sparsity_of
 from tilesched.ir.matmul.sparsity import GROUP, KEPT, POSITION_BITS, positions_in
 from tilesched.ir.program import Program
@@ -118,7 +118,8 @@ def random_groups(program: Program, name: str, values: Values, rng: np.random.Ge
         bounds = loads(*(cut.row for cut in group_cuts(op, program)))
         paths = {path for x in bounds for path in _paths(program, x.buffer, name)}
         if paths and (axis := grouped_axis(op, program)):
-            rows, summed = int(evaluate(axis.size, values)), True in paths
+            packed = max(abs(n) for cut in group_cuts(op, program) for n in linear(cut.row)[0].values() or [1])
+            rows, summed = int(evaluate(axis.size, values)) // packed, True in paths
             sizes = rng.multinomial(rows, rng.dirichlet([_EVENNESS] * max(shape[0] - (not summed), 1)))
             return sizes if summed else np.cumsum([0, *sizes])[-shape[0] :]
     return None

@@ -14,7 +14,7 @@ from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.combine import balancing_blocks, stream_parts
 from tilesched.schedules.planner.crossing import with_atomic_sums
-from tilesched.schedules.planner.groups import segment_groups
+from tilesched.schedules.planner.groups import segment_sequences
 from tilesched.schedules.planner.kernel import Kernel
 from tilesched.schedules.planner.labels import Label
 from tilesched.schedules.planner.masks import skip_masked
@@ -126,7 +126,7 @@ def emit_loops(s: Schedule, kernel: Kernel, tiling: Tiling) -> Nest:
     nest = Nest(kernel, grid, tile, band=band)
     if kernel.stream is None:
         return nest
-    if kernel.chained and segment_groups(s, Stage(kernel.mmas[0].name)):
+    if kernel.chained and segment_sequences(s, Stage(kernel.chained[0].name)):
         tiling = replace(
             tiling, parts=1
         )  # the number of tiles, by which splits are chosen, is known only on the device

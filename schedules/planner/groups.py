@@ -10,6 +10,7 @@ from tilesched.ir.expr import as_int
 from tilesched.ir.matmul.contraction import contraction
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.ranges import has_ragged_k
+from tilesched.ir.rewrite import loads
 from tilesched.ir.runs import group_cuts, grouped_axis, within_a_group
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
@@ -45,6 +46,14 @@ def segment_groups(s: Schedule, matmul: Stage) -> None:
     if axis := grouped_axis(matmul.operation(s.program), s.program):
         outermost = next(loop for loop in s.program.paths[matmul.name] if loop.var in axis.start.variables)
         fuse_table(s, s.segment(Loop(outermost.var.name)))
+
+
+def segment_sequences(s: Schedule, chained: Stage) -> bool:
+    """The same for a chain whose rows look up the length of its stream, as packed sequences do. Returns if they do."""
+    op = chained.operation(s.program)
+    if is_packed := bool(grouped_axis(op, s.program) and loads(op.reduced[-1].size)):
+        segment_groups(s, chained)
+    return is_packed
 
 
 def fuse_table(s: Schedule, table: Stage) -> None:

@@ -5,6 +5,7 @@ from tilesched.ir.indexing import divisors_of
 from tilesched.ir.matmul.contraction import contraction
 from tilesched.ir.program import Axis, Operation
 from tilesched.ir.rewrite import substitute
+from tilesched.ir.runs import grouped_axis
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.matmuls import inline_views, through_views
 
@@ -17,7 +18,11 @@ def pack_rows(s: Schedule, name: str) -> bool:
     """Whether the sum `name` had rows to pack."""
     if s.program.operations[name].combiner != "add" or s.program.paths[name]:
         return False
-    if not (matmul := contraction(op := through_views(s, name))) or not matmul.m + matmul.n:
+    if (
+        not (matmul := contraction(op := through_views(s, name)))
+        or not matmul.m + matmul.n
+        or grouped_axis(op, s.program)
+    ):
         return False
     columns = max(matmul.m + matmul.n, key=lambda axis: axis.size.high)
     streamed = matmul.b if columns in matmul.n else matmul.a

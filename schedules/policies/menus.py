@@ -12,14 +12,14 @@ from tilesched.ir.dtypes import BITS
 from tilesched.ir.expr import Call, Expr, divides
 from tilesched.ir.indexing import divisors_of
 from tilesched.ir.ranges import has_ragged_k
-from tilesched.ir.rewrite import walk
+from tilesched.ir.rewrite import loads, walk
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.terms import MOST_TERMS
 from tilesched.schedules.planner.chain_operands import chain_vectors, scale_copies, shared_with
 from tilesched.schedules.planner.emit import Nest, Tiling, emit_loops
 from tilesched.schedules.planner.groups import spare_tiles
-from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel, Mma
+from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel, Mma, label_variable
 from tilesched.schedules.planner.matmuls import term_pairs
 from tilesched.schedules.planner.operands import run_length, tiles_of
 from tilesched.schedules.planner.packing import FEW_ROWS
@@ -224,7 +224,15 @@ class Footprint:
         kernel = self.kernel
         operands = 0 if self.in_order else len({kernel.operands(x)[0].buffer for x in kernel.chained})
         held = step * operands // (8 if self.is_fp8 else 4)
+        held += step // 4 if step > _PANEL and self.column_bounds > 1 else 0  # a short step may spill, to stay fused
         return len(kernel.chained) * self.columns // 2 + step * len(kernel.mmas) // 2 + held
+
+    @cached_property
+    def column_bounds(self) -> int:
+        """The tensors from which the masks read a number for each column, as dK's do for packed sequences."""
+        kernel, stream = self.kernel, label_variable(self.kernel.chained[0].k)
+        reads = ((name, x) for name in kernel.labels for x in kernel.op(name).reads if x in loads(*masks(kernel)))
+        return len({x.buffer for name, x in reads if kernel.in_labels(name, x).variables == {stream}})
 
     def tile(self, s: Schedule, rows: int, step: int, blocks: int = 1, pair: bool = False) -> Nest:
         kernel = self.kernel

@@ -11,7 +11,7 @@ from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, workspace_o
 from tests.support.attention_checks import assert_close, assert_fused, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.autotune.validate.inputs import random_inputs
-from tilesched.schedules import varlen_attention
+from tilesched.schedules import varlen_attention, varlen_decode
 
 pytestmark = pytest.mark.first_case_quick
 
@@ -113,7 +113,7 @@ def test_blocks_of_other_sequences_are_not_visited(execute):
             inputs[name].reshape(2, -1)[spoilt] = np.nan
         saved = execute(passes[0], *inputs.values())
         for result in (saved[0], *execute(passes[1], *inputs.values(), *saved, inputs["Q"])):
-            assert (np.isnan(result).reshape(2, -1).T == (np.arange(2) == spoilt)).all()
+            assert ((np.arange(2) == spoilt) == np.isnan(result).reshape(2, -1).T).all()
 
 
 def test_tables_are_linear_in_the_tokens():
@@ -138,6 +138,47 @@ def test_a_declaration_that_looks_up_its_offsets(execute):
     q, k, v = (inputs[name][200:].astype("float64") for name in "QKV")
     weights = np.tril(1 / (1 + np.exp(-q @ k.T)))[-16:]
     assert_close(execute(s, *inputs.values())[-16:].astype("float16"), weights @ v, weights @ abs(v))
+
+
+MIXED = {"cu_seqlens": [2, 3, 3, 75, 76, 80], "lengths": [200, 9, 150, 0, 3]}
+"""Decoding, no new token, a chunk of a prefill, a token without keys, and more tokens than keys."""
+
+
+@pytest.mark.parametrize(
+    ("target", "heads", "options", "sizes"),
+    [
+        (RULE_TARGET, 2, {"page": 16}, {}),
+        (RULE_TARGET, 3, {"page": 64, "window": 40}, {"batch": 5, "total": 83, "length": 4, "pages": 20}),
+        ("sm_100a", 1, {"softcap": 3.0}, {}),
+        ("sm_80", 2, {"page": 32}, {}),
+    ],
+)
+def test_prefill_and_decoding_in_one_call(target, heads, options, sizes, execute):
+    """The cache is NaN beyond each sequence's length, and so are the rows in no sequence."""
+    batch, total, length, *_ = sizes or (5, 83, 256)
+    operator = varlen_decode(batch, heads, total, length, 32, kv_heads=1, layout="blhd", lse=True, **options)
+    inputs, page = packed(operator, sizes, **MIXED), options.get("page", 256)
+    table = (
+        np.random.default_rng(0).permutation(5 * 256 // page).reshape(5, -1) if page < 256 else np.arange(5)[:, None]
+    )
+    slots = (table[:, :, None] * page + np.arange(page)).reshape(5, 256)
+    is_used, end_to_end = np.arange(256) < inputs["lengths"][:, None], {}
+    for name in "KV":
+        rows = inputs[name].reshape(-1, 1, 32)
+        rows[slots[~is_used]], end_to_end[name] = np.nan, rows[slots[is_used]]
+    inputs["Q"][[0, 1, 80]] = np.nan
+    inputs |= {"table": np.int32(table)} if "table" in inputs else {}
+    found = execute(s := by_rule(operator, target=target), *inputs.values())
+    end_to_end["cu_seqlens_k"] = np.cumsum([0, *inputs["lengths"]])
+    assert_attends(found, inputs | end_to_end, causal=True, **{k: v for k, v in options.items() if k != "page"})
+    assert_fused(s, 83 * heads, 256, sizes)
+    assert len(s.program.body) == 2 or sizes
+
+
+def test_the_tuner_draws_a_mixed_batch():
+    *_, offsets, lengths, table = random_inputs(varlen_decode(6, 4, 90, 256, 8, kv_heads=2, page=16).program, {}, False)
+    assert (offsets[0], offsets[-1]) == (0, 90) and (np.diff(offsets) >= 0).all() and len(set(offsets)) > 4
+    assert lengths.tolist() == [256] * 6 and sorted(table.flat) == list(range(96))
 
 
 @pytest.mark.parametrize("checking", [False, True])

@@ -16,7 +16,7 @@ from tilesched.ir.matmul.contraction import Contraction, scaled_contraction
 from tilesched.ir.matmul.windows import is_unfolded
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
-from tilesched.ir.runs import within_a_group
+from tilesched.ir.runs import grouped_axis, within_a_group
 from tilesched.ir.text import show
 
 
@@ -61,8 +61,8 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
         return max(reversed(contiguous or axes), key=lambda axis: axis.size.high)
 
     m, n, k = longest(matmul.m), longest(matmul.n), longest(matmul.k)
-    # A matmul with an on-chip operand sits in another stage's mainloop, whose length may vary by batch.
-    fixed = {axis.var for axis in matmul.batch} if on_chip else set()
+    # A matmul with an on-chip operand sits in another stage's mainloop, whose length may vary by batch or group.
+    fixed = {axis.var for axis in (*matmul.batch, grouped_axis(op, program)) if axis} if on_chip else set()
     single = {axis.var for axis in op.spatial if axis not in (m, n)}  # may bound the loops around K's: taps, by phase
     for axis in (axis for axis in matmul.k if on_chip or not _is_run_of_rows(matmul, axis)):
         constant = fixed if on_chip or axis is k else single

@@ -119,7 +119,7 @@ def lookups(program: Program, op: Operation, row: Var) -> dict[Expr, list[Cut]]:
         for child in e.children:
             yield from search(child)
 
-    return dict(search(op.value))
+    return dict(found for e in (op.value, *(axis.size for axis in op.reduced)) for found in search(e))
 
 
 def grouped_axis(op: Operation, program: Program) -> Axis | None:

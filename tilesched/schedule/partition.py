@@ -46,6 +46,7 @@ def partition_loop(
         raise Refusal(f"{handle.name} is no serial loop over the steps of a reduction.")
     tables = Tables(program, program.path_to(loop))
     finite_masks, assumed = FiniteMasks(program, loop, inside, tables), list[Expr]()
+    computed = finite_masks.launch if ranges or finite else program.operations.keys()
 
     def over(op: Operation, condition: Expr) -> tuple[Expr, Expr]:
         return over_tile(
@@ -64,9 +65,7 @@ def partition_loop(
         stepping = {axis.var for axis in op.axes if loop.var in axis.start.variables}
         tests = dict.fromkeys(node.args[0] for node in walk(value) if isinstance(node, Call) and node.op == "select")
         tests |= dict.fromkeys(conditions(value) if finite else ())
-        return [
-            t for t in tests if t.variables & stepping and not any(x.buffer in program.operations for x in loads(t))
-        ]
+        return [t for t in tests if t.variables & stepping and not any(x.buffer in computed for x in loads(t))]
 
     def matters(op: Operation, assuming: bool) -> Expr:
         """False where every term of this step is the reduction's identity: always, or given all that is `assumed`."""

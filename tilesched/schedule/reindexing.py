@@ -12,6 +12,7 @@ from tilesched.ir.rewrite import loads, rewrite_loads, substitute
 from tilesched.ir.scans.folds import scan_of
 from tilesched.ir.text import show, unique
 from tilesched.schedule.handles import Refusal, Stage, StageAxis, check_count
+from tilesched.schedule.segments import by_group
 
 T = TypeVar("T")
 
@@ -29,12 +30,13 @@ def gather(program: Program, stage: Stage, reader: Stage, place: int | None = No
         raise Refusal(
             f"{op.name} must read {source.name} in one place, and does in {len(accesses)}. Say which, from 0."
         )
-    access = accesses[place or 0]
+    read = accesses[place or 0]
+    access, groups = by_group(program, op, read)
 
     def dimensions(axis: ir.Axis) -> list[int]:
         return [d for d, index in enumerate(access.indices) if axis.var in index.variables]
 
-    used = sorted(filter(dimensions, op.axes), key=lambda axis: dimensions(axis)[-1])
+    used = sorted(filter(dimensions, (*groups, *op.axes)), key=lambda axis: dimensions(axis)[-1])
     axes, fixed = [], {axis.var for axis in op.axes if as_int(axis.size)}
     for axis in used:
         d, *more = dimensions(axis)
@@ -56,8 +58,8 @@ def gather(program: Program, stage: Stage, reader: Stage, place: int | None = No
     else:
         buffer = Buffer(copy.name, tuple(axis.size for axis in axes), source.dtype)
         program = program.with_buffer(buffer).replaced(op, copy, op)
-    gathered = Load(copy.name, tuple(axis.var for axis in used), source.dtype)
-    value = rewrite_loads(op.value, lambda x: gathered if x is access else None)
+    gathered = Load(copy.name, tuple(groups.get(axis, axis.var) for axis in used), source.dtype)
+    value = rewrite_loads(op.value, lambda x: gathered if x is read else None)
     return program.replaced(op, replace(op, value=value)), Stage(copy.name)
 
 

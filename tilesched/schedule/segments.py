@@ -4,6 +4,7 @@ Stages before the loop list the runs between those rows, and then fill a table w
 may come in any order, and lie anywhere: the runs always cover every row once.
 """
 
+import math
 from dataclasses import replace
 
 from tilesched.frontend.stages import whole_axis
@@ -29,9 +30,10 @@ from tilesched.ir.expr import (
     select,
 )
 from tilesched.ir.program import Axis, Buffer, For, Operation, Program, Statement, descend, operations, transform
+from tilesched.ir.ranges import never_above
 from tilesched.ir.regions import tightest
 from tilesched.ir.rewrite import loads, replaced, rewrite_loads, substitute
-from tilesched.ir.runs import Cut, Varies, cuts_of, lookups
+from tilesched.ir.runs import Cut, Varies, cuts_of, grouped_axis, lookups
 from tilesched.ir.text import show, unique
 from tilesched.schedule.handles import Loop, Refusal, Stage
 from tilesched.schedule.tables import NewReductions
@@ -59,7 +61,10 @@ def segment(program: Program, handle: Loop) -> tuple[Program, Stage]:
     def entry(line: Expr, column: int, least: Value, greatest: Value) -> Expr:
         return clamped(cast(INDEX, Load(table.name, (line, const(column)), table.dtype)), least, greatest)
 
-    start, stop = (entry(tile, column, 0, extent.high) for column in (START, STOP))
+    # Rows that are packed from several heads start at multiples of their number, and so load in larger boxes.
+    places = [linear(e) for e in (extent, *(cut.row for cut in runs.cuts))]
+    unit = math.gcd(height, *(n for terms, offset in places for n in (*terms.values(), offset)))
+    start, stop = (entry(tile, column, 0, extent.high) // unit * unit for column in (START, STOP))
 
     def rebased(e: Expr) -> Expr:
         return e - loop.var * height + start if loop.var in e.variables else e
@@ -70,7 +75,8 @@ def segment(program: Program, handle: Loop) -> tuple[Program, Stage]:
         old = rows[op.name]
         new = replace(old.changed(rebased), limits=tightest([*map(rebased, old.limits), stop]))
         known = {e: entry(tile, LOOKUPS + columns.index(wanted[op.name, e]), *e.bounds) for e in found[op.name]}
-        return [replace(op, axes=tuple(new if x is old else x for x in op.axes), value=replaced(op.value, known))]
+        axes = tuple(new if x is old else x.changed(lambda e: replaced(e, known)) for x in op.axes)
+        return [replace(op, axes=axes, value=replaced(op.value, known))]
 
     looked_up = [x.buffer for _, e in wanted for x in loads(e)]
     program = program.replaced(
@@ -80,6 +86,23 @@ def segment(program: Program, handle: Loop) -> tuple[Program, Stage]:
     for buffer, op in runs.stages.values():
         program = program.with_buffer(buffer).replaced(nest, op, nest)
     return without_unread(program, looked_up), Stage(table.name)
+
+
+def by_group(program: Program, op: Operation, access: Load) -> tuple[Load, dict[Axis, Expr]]:
+    """`access` with a new axis for the group, where that picks the row of a table, such as a page table.
+
+    Also returns what the axis stands for. An index that is not clamped to the table stays as it is.
+    """
+    row = grouped_axis(op, program)
+    found = lookups(program, op, row.var) if row else {}
+    for table in loads(*access.indices):
+        for index, extent in zip(table.indices, program.by_name[table.buffer].shape, strict=True):
+            nonempty = {x: Var(x.name, x.kind, x.dtype, 1, x.high) for x in extent.variables if x is extent}
+            if index in found and substitute(index, nonempty).low >= 0 and never_above(index, extent - 1):
+                group = whole_axis(unique("group", [axis.var.name for axis in op.axes]), ZERO, extent)
+                indices = tuple(replaced(e, {index: group.var}) for e in access.indices)
+                return Load(access.buffer, indices, access.dtype), {group: index}
+    return access, {}
 
 
 def clamped(e: Expr, least: Value, greatest: Value) -> Expr:
