@@ -76,9 +76,9 @@ def test_quantized_tensors_count_as_stored_with_their_scales():
 
 
 def test_packed_sequences_fill_their_rows_and_count_their_own_pairs():
-    workload = SERVING["llama8b-16-sequences"]
+    workload = SERVING["llama8b-8-sequences"]
     sizes = np.diff(offsets := fixed_inputs(workload)["cu_seqlens"])
-    assert (offsets[0], offsets[-1], offsets.dtype) == (0, 32768, "int32") and 0 < 2 * sizes.min() < sizes.max()
+    assert (offsets[0], offsets[-1], offsets.dtype) == (0, 16384, "int32") and 0 < 2 * sizes.min() < sizes.max()
     assert operations_of(workload) == 4 * 32 * 128 * sum(n * (n + 1) // 2 for n in sizes.tolist())
 
 
@@ -100,6 +100,11 @@ def test_the_formula_is_the_declaration_within_the_tolerance_of_its_type(workloa
     inputs, tolerance = arguments(workload)[0], peers.tolerance_of(workload)
     assert tolerance == (0.05 if workload.operator == "attention" else 0.02)
     assert gap(interpreted(workload)(*inputs), peers.formula_of(workload)(inputs)) < tolerance / 2
+
+
+def test_only_fp8_attention_has_a_wider_tolerance():
+    tolerances = {w.suite: round(peers.tolerance_of(w), 2) for w in SERVING.values()}
+    assert {suite: x for suite, x in tolerances.items() if x != 0.02} == {"fp8": 0.05, "fp8-fast": 0.08}
 
 
 @pytest.mark.parametrize("scales", ["tensor", "head", 16])

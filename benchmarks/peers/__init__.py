@@ -22,6 +22,8 @@ from tilesched.runtime.bundle import Bundle
 
 _FP8_AGREEMENT = {"float8_e4m3fn": 0.05, "float8_e5m2": 0.1}
 """About twice the error in norm of rounding the softmax weights to the type, which the formula does not do."""
+_UNPROMOTED = 0.03
+"""Allowed besides for `fast_accum`: 256 steps of 32 keys, each of which may truncate the sum by 2^-13."""
 
 
 def copy_peers(traffic: int) -> dict[str, Peer]:
@@ -118,4 +120,5 @@ def tolerance_of(workload: Workload) -> float:
     """How far, in norm, the kernel's result may be from the formula's."""
     if not is_scaled_attention(workload):
         return AGREEMENT
-    return _FP8_AGREEMENT.get(workload.declare().signature.inputs[0].dtype, AGREEMENT)
+    rounding = _FP8_AGREEMENT.get(workload.declare().signature.inputs[0].dtype, AGREEMENT)
+    return rounding + (_UNPROMOTED if workload.parameters.get("fast_accum") else 0)
