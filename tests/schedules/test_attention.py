@@ -5,10 +5,21 @@ import pytest
 from tvm import te, topi
 
 import tilesched as ts
-from tests.support import RULE_TARGET, assert_matches, axis, build_quietly, by_rule, f32, inputs_for, widened
+from tests.support import (
+    RULE_TARGET,
+    assert_matches,
+    axis,
+    build_quietly,
+    by_rule,
+    f32,
+    inputs_for,
+    launches_of,
+    widened,
+)
 from tests.support.attention_checks import assert_close, assert_fused, check, check_library, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.arch.target import find_target
+from tilesched.schedule.plain import schedule_plainly
 from tilesched.schedules import attention
 
 pytestmark = pytest.mark.first_case_quick
@@ -330,3 +341,8 @@ def test_every_head_size_on_the_gpu(dim):
 def test_results_that_are_padded_or_wider_than_an_instruction(dim, value_dim, lse, execute):
     wide_tiles = value_dim > 256 and not find_target(RULE_TARGET).supports("wgmma")
     check_library(execute, 1, 1, 70, dim, kv_length=130, value_dim=value_dim, lse=lse and not wide_tiles)
+
+
+def test_the_plain_fallback_of_a_long_context_fits_a_grid():
+    schedule_plainly(s := ts.Schedule(attention(1, 32, 2**17, 128, causal=True), "sm_90a"))
+    assert max(launch.unit.clusters.high for launch in launches_of(s)) == 2**30

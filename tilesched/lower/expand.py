@@ -35,11 +35,11 @@ from tilesched.ir.program import Alloc, Body, For, If, Let, Role, descend
 from tilesched.ir.rewrite import substitute
 from tilesched.lower.budgets import resident_blocks
 from tilesched.lower.early_loads import AwaitPreviousKernel, with_early_loads
-from tilesched.lower.grid import MOST_TILES
 from tilesched.lower.l2_prefetch import prefetch_to_l2
 from tilesched.lower.tuples import split_tuples
 from tilesched.lower.unit import Unit, blaming, role_of
 from tilesched.runtime.plan import Scalar, TensorMap
+from tilesched.schedule.grid import MOST_TILES
 
 
 @dataclass(frozen=True)

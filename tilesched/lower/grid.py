@@ -14,10 +14,7 @@ from tilesched.ir.lowered.thread import BLOCK, BLOCKS, TICKET
 from tilesched.ir.program import Body, For, Let, Statement, descend, transform
 from tilesched.ir.rewrite import loads, rewrite, with_children
 from tilesched.lower.unit import Unit, tasks_in
-from tilesched.schedule.grid import max_trip_count
-
-MOST_TILES = 2**30
-"""Keeps the arithmetic on tile numbers in 32 bits."""
+from tilesched.schedule.grid import MOST_TILES, max_trip_count
 
 
 def map_to_grid(unit: Unit) -> Unit:

@@ -11,6 +11,9 @@ from tilesched.ir.text import show
 from tilesched.schedule.handles import Loop, Refusal, check_count
 from tilesched.schedule.loops import chain_of
 
+MOST_TILES = 2**30
+"""Of a grid. It keeps the arithmetic on tile numbers in 32 bits."""
+
 
 def max_trip_count(loop: For) -> Expr:
     """A loop's trip count or, if that is read from a tensor and clamped, its upper bound."""

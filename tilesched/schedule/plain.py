@@ -1,5 +1,6 @@
 """The plain (fallback) schedule: correct for every graph and every stride, and coalesced where it can be."""
 
+import math
 from contextlib import suppress
 
 from tilesched.arch.common.threads import reduces_across_lanes
@@ -9,6 +10,7 @@ from tilesched.ir.matmul.windows import is_unfolded, zero_padded
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.rewrite import DEEPEST, depth, loads, walk
 from tilesched.ir.scans.folds import scan_of
+from tilesched.schedule.grid import MOST_TILES
 from tilesched.schedule.scattering import is_indexed_scatter
 from tilesched.schedule.schedule import Schedule
 
@@ -58,13 +60,25 @@ def tile_remaining(s: Schedule) -> None:
             tile_plainly(s, op, elements_per_block(op))
 
 
-def tile_plainly(s: Schedule, op: Operation, elements: int) -> None:
-    """Give each block up to so many neighbouring `elements` of a stage."""
-    factors, time = [], scan.time if (scan := scan_of(op)) else None  # one thread takes all the steps
-    for axis in reversed(op.spatial):
-        factors.append(1 if axis is time else max(min(as_int(axis.size) or elements, elements), 1))
+def _tile(sizes: list[int | None], elements: int) -> list[int]:
+    factors = []
+    for size in reversed(sizes):
+        factors.append(max(min(size or elements, elements), 1))
         elements //= factors[-1]
-    tiled = zip(s.axes(op.name), op.spatial, reversed(factors), strict=False)
+    return factors[::-1]
+
+
+def _blocks(sizes: list[int | None], elements: int) -> int:
+    return math.prod(-(-(size or 1) // factor) for size, factor in zip(sizes, _tile(sizes, elements), strict=True))
+
+
+def tile_plainly(s: Schedule, op: Operation, elements: int) -> None:
+    """Give each block so many neighbouring `elements` of a stage, or more if a grid could not hold the blocks."""
+    time = scan.time if (scan := scan_of(op)) else None  # one thread takes all the steps
+    sizes = [1 if axis is time else as_int(axis.size) for axis in op.spatial]
+    while all(sizes) and _blocks(sizes, elements) > MOST_TILES:
+        elements *= 2
+    tiled = zip(s.axes(op.name), op.spatial, _tile(sizes, elements), strict=False)
     if loops := [
         s.split(handle, factor)[0] for handle, axis, factor in tiled if axis.size is not ONE and axis is not time
     ]:
