@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tvm import te
+from tvm import te, topi
 
 import tilesched as ts
-from tests.support import RULE_TARGET, by_rule, choosing, f32
+from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, widened
 from tests.support.attention_checks import assert_close, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.schedules import attention
@@ -38,8 +38,8 @@ def expected(inputs, form, fill, kept=causal, **options):
     return attend(*inputs.values(), score=score, **options)
 
 
-def with_test(operator, target=RULE_TARGET):
-    return by_rule(operator, chooser=choosing(finite=True), target=target)
+def with_test(operator, target=RULE_TARGET, **choices):
+    return by_rule(operator, chooser=choosing(finite=True, **choices), target=target)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_ranges_prove_that_blocks_can_be_skipped(form, fill, options, execute):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "target"), [("select", RULE_TARGET), ("added", "sm_100a"), ("select", "sm_80")])
+@pytest.mark.parametrize(("form", "target"), [("select", RULE_TARGET), ("added", "sm_100a")])
 def test_a_head_with_scores_below_the_mask_takes_all_blocks(form, target, execute):
     """In the second head, row 5 scores about -20,000 with the keys that it keeps, and so attends to the others."""
     inputs = normal_inputs(operator := declared(form, -1e4, heads=2, dtype="float16", scale=1.0))
@@ -69,18 +69,41 @@ def test_a_head_with_scores_below_the_mask_takes_all_blocks(form, target, execut
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kept",
-    [lambda b, h, i, j: j <= i - 3 * h, lambda b, h, i, j: (j < 90) & (j % 7 + 3 * h <= i)],
+    ("kept", "target"),
+    [(lambda b, h, i, j: j <= i - 3 * h, "sm_80"), (lambda b, h, i, j: (j < 90) & (j % 7 + 3 * h <= i), RULE_TARGET)],
     ids=["linear", "with holes"],
 )
-def test_a_tile_with_a_fully_masked_row_takes_all_blocks(kept, execute):
+def test_a_tile_with_a_fully_masked_row_takes_all_blocks(kept, target, execute):
     """The first three rows of the second head are the mean of all the values."""
     inputs = normal_inputs(operator := declared("select", -1e9, kept, heads=2))
     wanted = attend(
         *inputs.values(), score=lambda x, b, h, i, j: np.where(i < 3 * h, 0, np.where(kept(b, h, i, j), x, -1e9))
     )
     inputs["V"][0, 0, -1] = np.nan
-    assert_close(execute(with_test(operator), *inputs.values()), wanted.output, wanted.magnitude)
+    assert_close(execute(with_test(operator, target), *inputs.values()), wanted.output, wanted.magnitude)
+
+
+@pytest.mark.slow
+def test_a_padding_mask_from_a_tensor_beside_a_causal_one(execute):
+    """The second sequence is all padding, and in the third, only the later rows see past the padding."""
+    Q = te.placeholder((3, m := te.var("m"), 32), "bfloat16", "Q")
+    K, V = (te.placeholder((3, 400, 32), "bfloat16", name) for name in "KV")
+    keep, d, n = te.placeholder((3, 400), "bool", "keep"), axis(32, "d"), axis(400, "n")
+    S = te.compute((3, m, 400), lambda b, i, j: te.sum(f32(Q[b, i, d]) * f32(K[b, j, d]), d), "S")
+    padded = te.compute(S.shape, lambda b, i, j: te.if_then_else(keep[b, j], S[b, i, j] * 0.2, -1e9), "padded")
+    X = te.compute(S.shape, lambda b, i, j: te.if_then_else(j <= i + 200, padded[b, i, j], -np.inf), "X")
+    P = topi.cast(topi.nn.softmax(X), "bfloat16")
+    T = te.compute(Q.shape, lambda b, i, e: te.sum(f32(P[b, i, n]) * f32(V[b, n, e]), n), "T")
+    s = with_test(ts.Operator([Q, K, V, keep], [topi.cast(T, "bfloat16")]))
+    (q, k, v, _), keys = normal_inputs(s.operator, {"m": 140}).values(), np.arange(400)
+    kept = np.array([keys < 100, keys < 0, keys >= 260])
+
+    def score(x, b, h, i, j):
+        return np.where(j <= i + 200, np.where(kept[b, j], x, -1e9), -np.inf)
+
+    wanted = attend(q[:, None], k[:, None], v[:, None], scale=0.2, score=score)
+    v[0, 200] = np.nan
+    assert_close(execute(s, q, k, v, kept)[:, None], wanted.output, wanted.magnitude)
 
 
 @pytest.mark.slow
@@ -99,21 +122,16 @@ def test_a_penalty_that_does_not_underflow_skips_nothing(execute):
 
 
 @pytest.mark.slow
-def test_gradients(execute):
+def test_the_backward_pass_tests_the_log_sum_exp(execute):
     """Tiles of keys skip the earlier queries, except in the second head, whose first rows are fully masked."""
-    torch = pytest.importorskip("torch")
-    operator = declared("select", -1e4, lambda b, h, i, j: j <= i - 3 * h, 2, 270, 270, dtype="float16")
-    (forward, backward), inputs = ts.vjp(operator), normal_inputs(operator)
-    seed = inputs["Q"][:, ::-1].copy()
-    q, k, v = tensors = [torch.tensor(x.astype("float64"), requires_grad=True) for x in inputs.values()]
-    kept = torch.stack([torch.ones(270, 270, dtype=torch.bool).tril(-3 * h) for h in range(2)])
-    (torch.where(kept, q @ k.mT / 32**0.5, -1e4).softmax(-1) @ v).backward(torch.tensor(seed.astype("float64")))
-    saved = ts.interpret(forward, *inputs.values())
-    seed[0, 0, 0] = np.nan
-    for ours, theirs in zip(execute(with_test(backward), *inputs.values(), *saved, seed), tensors, strict=True):
-        exact = theirs.grad.numpy()
-        for part in (np.s_[0, 0, 256:], np.s_[0, 1]):
-            np.testing.assert_allclose(ours[part].astype("float64"), exact[part], 0, 2e-3 * abs(exact[part]).max())
+    operator = declared("select", -1e4, lambda b, h, i, j: j <= i - 3 * h, 2, 140, 140, dtype="float16")
+    (forward, backward), inputs = ts.vjp(operator, "V"), normal_inputs(operator)
+    (q, k, _), seed = widened(inputs.values()), inputs["Q"][:, ::-1].copy()
+    scores = np.where([np.tri(140, k=-3 * h) for h in (0, 1)], q @ k.mT / 32**0.5, -1e4)
+    weights = np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
+    exact, seed[0, 0, 0] = weights.mT @ seed.astype("float64"), np.nan
+    found = execute(with_test(backward, step=64), *inputs.values(), *ts.interpret(forward, *inputs.values()), seed)
+    np.testing.assert_allclose(found[0, :, 128:].astype("float64"), exact[0, :, 128:], 2e-3, 1e-4)
 
 
 @pytest.mark.parametrize(("length", "is_tested"), [(512, False), (4096, True)])

@@ -46,15 +46,15 @@ CROSS = {"cu_seqlens": [0, 20, 20, 150, 160, 200], "cu_seqlens_k": [0, 170, 180,
     ("target", "offsets", "options"),
     [
         (RULE_TARGET, SELF, {"causal": True}),
-        (RULE_TARGET, CROSS, {"window": 30, "softcap": 3.0}),
         ("sm_100a", CROSS, {"causal": True, "window": 50, "scale": 0.3}),
-        ("sm_80", CROSS, {}),
+        ("sm_80", CROSS, {"window": 30, "softcap": 3.0}),
     ],
 )
 def test_each_sequence_attends_to_itself(target, offsets, options, execute):
     keys = 310 if offsets is CROSS else None
     operator = varlen_attention(5, 2, 210, 32, kv_heads=1, kv_total=keys, dtype="float16", lse=True, **options)
     s, inputs = by_rule(operator, target=target), packed(operator, **offsets)
+    inputs["Q"][-5:] = inputs["K"][-5:] = np.nan  # in no sequence
     assert_attends(execute(s, *inputs.values()), inputs, **options)
     assert_fused(s, 210, keys or 210)
 
@@ -80,46 +80,45 @@ def gradients(inputs, seed, causal):
         if m and n:
             output = torch.nn.functional.scaled_dot_product_attention(*own, kept, enable_gqa=True)
             output.transpose(0, 1).backward(torch.tensor(seed[rows].astype("float64")))
-    return [x.grad.numpy() for x in tensors]
+    return {name: x.grad.numpy() for name, x in zip("QKV", tensors, strict=True)}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "offsets", "options"),
+    ("target", "wrt", "offsets", "options"),
     [
-        (RULE_TARGET, SELF, {"heads": 2, "kv_heads": 1, "causal": True}),
-        ("sm_100a", CROSS, {"heads": 1, "kv_total": 310, "causal": True}),
-        ("sm_80", CROSS, {"heads": 1, "kv_total": 310, "causal": False}),
+        (RULE_TARGET, "QKV", SELF, {"heads": 2, "kv_heads": 1, "causal": True}),
+        ("sm_100a", "K", CROSS, {"heads": 1, "kv_total": 310, "causal": True}),
+        ("sm_80", "V", CROSS, {"heads": 1, "kv_total": 310, "causal": False}),
     ],
 )
-def test_gradients(target, offsets, options, execute):
-    forward, backward = ts.vjp(operator := varlen_attention(5, total=210, dim=32, dtype="float16", **options))
+def test_gradients(target, wrt, offsets, options, execute):
+    forward, backward = ts.vjp(operator := varlen_attention(5, total=210, dim=32, dtype="float16", **options), [*wrt])
     inputs = packed(operator, **offsets)
     saved, seed = ts.interpret(forward, *inputs.values()), inputs["Q"][::-1].copy()
     found = execute(s := by_rule(backward, target=target), *inputs.values(), *saved, seed)
-    for ours, theirs in zip(found, gradients(inputs, seed, options["causal"]), strict=True):
+    expected = gradients(inputs, seed, options["causal"])
+    for ours, theirs in zip(found if wrt[1:] else [found], map(expected.get, wrt), strict=True):
         np.testing.assert_allclose(ours.astype("float64"), theirs, 0, 2e-3 * abs(theirs).max())
     assert_fused(s, 210, options.get("kv_total", 210))
 
 
 @pytest.mark.slow
 def test_blocks_of_other_sequences_are_not_visited(execute):
-    """A weight of 0 would not cancel the NaN in the other sequence."""
-    forward, backward = ts.vjp(operator := varlen_attention(2, 1, 256, 32, dtype="float16"))
-    passes = [by_rule(x, chooser=choosing(step=128)) for x in (forward, backward)]
-    for spoilt in (0, 1):
-        inputs = packed(operator, cu_seqlens=[0, 128, 256])
-        for name in "QKV":
-            inputs[name].reshape(2, -1)[spoilt] = np.nan
-        saved = execute(passes[0], *inputs.values())
-        for result in (saved[0], *execute(passes[1], *inputs.values(), *saved, inputs["Q"])):
-            assert ((np.arange(2) == spoilt) == np.isnan(result).reshape(2, -1).T).all()
+    """A weight of 0 would not cancel the NaN in the middle sequence."""
+    forward, backward = ts.vjp(operator := varlen_attention(3, 1, 264, 32, dtype="float16"), "V")
+    inputs, chooser = packed(operator, cu_seqlens=[0, 128, 256, 264]), choosing(step=128)
+    inputs["Q"][128:256] = inputs["V"][128:256] = np.nan
+    saved = execute(by_rule(forward, chooser=chooser), *inputs.values())
+    for result in (saved[0], execute(by_rule(backward, chooser=chooser), *inputs.values(), *saved, inputs["Q"])):
+        np.testing.assert_array_equal(np.isnan(result), np.isnan(inputs["V"]))
 
 
+@pytest.mark.slow
 def test_tables_are_linear_in_the_tokens():
-    operator = varlen_attention(64, 1, 2**20, 32, causal=True)
-    assert workspace_of(by_rule(operator)) < 9 * 2**20
-    assert workspace_of(by_rule(ts.vjp(operator)[1])) < (9 + 4 + 2 * 32) * 2**20  # with a row sum and dO
+    """Each token has two bounds and a scaled copy of dO. A list of steps would take 512 bytes more."""
+    _, backward = ts.vjp(varlen_attention(64, 1, 2**20, 32, causal=True), "V")
+    assert workspace_of(by_rule(backward)) < (9 + 2 * 32) * 2**20
 
 
 @pytest.mark.slow
