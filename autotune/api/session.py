@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilesched.arch.target import Target
@@ -13,7 +13,7 @@ from tilesched.autotune.api.predict import predict
 from tilesched.autotune.cost_model.boosted import prior_of
 from tilesched.autotune.cost_model.history import samples_from
 from tilesched.autotune.files import PathLike
-from tilesched.autotune.log import IndexEntry, Record, append, of_workload, scan_log
+from tilesched.autotune.log import IndexEntry, Record, Use, append, append_uses, now, of_workload, read_uses, scan_log
 from tilesched.autotune.log.query import Trial, extents_at, full_record
 from tilesched.autotune.measure.runner import Problem, RunnerLike
 from tilesched.autotune.search.scheduler import TaskScheduler
@@ -87,6 +87,21 @@ class TuningSession:
             append(self.log, records)
         for record in records:
             self.observe(record)
+
+    def name(self, counts: Mapping[tuple[TuningTask, str], float], graph: str | None = None) -> None:
+        """Log the names of tasks, each with how often the model calls it."""
+        if self.log is not None:
+            target, time = self.target.name, now()
+            uses = [
+                Use(task.problem.operator, name, float(n), target, time, graph) for (task, name), n in counts.items()
+            ]
+            append_uses(self.log, uses)
+
+    def has_named(self, tasks: Iterable[TuningTask]) -> bool:
+        """Whether the log has a name for any of `tasks`."""
+        uses = [] if self.log is None else read_uses(self.log)
+        named = {use.operator.workload_key for use in uses if use.target == self.target.name}
+        return any(task.problem.operator.workload_key in named for task in tasks)
 
     def records_of(self, task: TuningTask) -> list[Trial]:
         """The task's working records on the runners' GPU model, or else all of its records."""

@@ -1,6 +1,7 @@
 """`tune` and `tune_all`: find the fastest schedules of one operator, or of a whole model's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -101,6 +102,8 @@ def tune(
     budget, points = budget_of(trials, seconds, patience), size_points(operator.signature, sizes)
     with _opened(target, budget, log, seed, observe, runner, devices, scheduler) as session:
         jobs = _added(session, operator, points, rule, inputs)
+        if jobs[0].graph and not session.has_named(session.kernel_tasks):  # a workload list knows the counts better
+            session.name(_calls((_at(operator.name, job, jobs), 1, job) for job in jobs))
         session.tune(budget)
     for task in (task for job in jobs for task in job.tasks.values()):
         if task.failure:
@@ -153,22 +156,24 @@ def tune_specs(
     runner: Runners = None,
     devices: Devices = None,
     scheduler: object = None,
+    graph: str | None = None,
 ) -> list[Row]:
+    """`graph` identifies a part of a model, whose counts add to those of its other parts."""
     check_sizes(sizes)
     with _opened(target, budget, log, seed, observe, runner, devices, scheduler) as session:
-        planned: list[tuple[str, _Job | str]] = []
+        planned: list[tuple[str, float, _Job | str]] = []
         for name, weight, declare in specs:
             try:
                 operator, own_rule = declare()
                 points = size_points(operator.signature, sizes_for(operator.signature, sizes))
-                for job in _added(session, operator, points, own_rule, weight=weight):
-                    at = "".join(f" {key}={value}" for key, value in job.point.items() if len(points) > 1)
-                    planned.append((name + at, job))
+                jobs = _added(session, operator, points, own_rule, weight=weight)
+                planned += ((_at(name, job, jobs), weight, job) for job in jobs)
             except TileschedError as error:
-                planned.append((name, str(error)))
+                planned.append((name, weight, str(error)))
+        session.name(_calls((name, weight, job) for name, weight, job in planned if isinstance(job, _Job)), graph)
         session.tune(budget)
     return [
-        Row(name, None, error=job) if isinstance(job, str) else _job_row(session, name, job) for name, job in planned
+        Row(name, None, error=job) if isinstance(job, str) else _job_row(session, name, job) for name, _, job in planned
     ]
 
 
@@ -204,6 +209,25 @@ def _added(
     if graph := Graph.of(operator, session.target, rule):
         return [_Job(graph, point, session.add_kernels(graph, point, inputs, weight)) for point in points]
     return [_Job(None, point, {operator: session.add(operator, point, rule, inputs, weight)}) for point in points]
+
+
+def _at(name: str, job: _Job, jobs: list[_Job]) -> str:
+    """A workload's name, with the job's sizes if it has several."""
+    return name + "".join(f" {key}={value}" for key, value in job.point.items() if len(jobs) > 1)
+
+
+def _calls(workloads: Iterable[tuple[str, float, _Job]]) -> dict[tuple[TuningTask, str], float]:
+    """How often each task is called under each name. A graph's kernels are named like `layer[q]`."""
+    calls = defaultdict[tuple[TuningTask, str], float](float)
+    for name, count, job in workloads:
+        for kernel, task in job.tasks.items():
+            if job.graph:
+                calls[task, name + kernel.name.removeprefix(job.graph.operator.name)] += (
+                    count * job.graph.counts[kernel]
+                )
+            else:
+                calls[task, name] += count
+    return calls
 
 
 def _winner(session: TuningSession, operator: Operator, job: _Job) -> tuple[Kernel, Record]:

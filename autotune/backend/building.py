@@ -105,8 +105,10 @@ def _tune(launches: Mapping[str, Launch], counts: Mapping[str, int], target: Tar
 
     operators = {name: launch.operator.at(launch.hints) for name, launch in launches.items()}
     specs = [TaskSpec(name, counts[name], lambda x=x: (x, None)) for name, x in operators.items()]  # type: ignore[misc]
+    budget = budget_of(options.trials, options.seconds, PATIENCE)
+    graph = hashlib.sha256(repr(sorted(counts.items())).encode()).hexdigest()[:12]
     with showing_progress(options.trials, options.seconds, len(specs)) as observe:
-        tune_specs(specs, target, budget_of(options.trials, options.seconds, PATIENCE), options.log, observe)
+        tune_specs(specs, target, budget, options.log, observe, graph=graph)
 
 
 class _Pool:

@@ -1,60 +1,22 @@
 """`write_report`: what tuning logs hold, as one self-contained HTML page."""
 
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tilesched.autotune.files import PathLike, checked_path
-from tilesched.autotune.log import Record, ranked, read_log
-from tilesched.autotune.report.charts import duration, predictions, search_curve
-from tilesched.autotune.report.page import details, note, page, table, text
+from tilesched.autotune.log import Record, Use
+from tilesched.autotune.report.charts import predictions, search_curve
+from tilesched.autotune.report.groups import Group, read_groups
+from tilesched.autotune.report.page import counted, details, measured, note, page, predicted, table, text
+from tilesched.autotune.report.shares import shares
 from tilesched.errors import LogError, TileschedError, TileschedWarning
 from tilesched.schedule.schedule import Schedule
 
 # Limits on the page's size and the time to write it. All sections share the budgets for chart marks and schedules.
 _ROWS, _SECTIONS, _MARKS, _SCHEDULES = 2000, 500, 40_000, 600
 _MARKS_EACH, _SCHEDULES_EACH, _MESSAGES_EACH, _STATUSES_EACH, _CHOICES_EACH = 500, 5, 4, 6, 24
-
-
-@dataclass(frozen=True)
-class _Group:
-    """The records of one workload, target and device, in log order."""
-
-    number: int
-    records: list[Record]
-    has_twin: bool
-    """Whether another workload has the same signature, as attention has with and without a mask."""
-
-    @property
-    def first(self) -> Record:
-        return self.records[0]
-
-    @cached_property
-    def ranking(self) -> list[Record]:
-        return ranked(self.records)
-
-    @cached_property
-    def trials(self) -> list[Record]:
-        return [record for record in self.records if record.device and not record.final]
-
-    @cached_property
-    def failures(self) -> list[Record]:
-        return [record for record in self.records if record.status != "ok"]
-
-    @property
-    def name(self) -> str:
-        return f"{self.number}. {text(self.first.operator.name, 80)}"
-
-    @property
-    def signature(self) -> str:
-        operator = self.first.operator
-        tensors = text(repr(operator).removeprefix(operator.name), 400)
-        tensors = re.sub(r"(?<=:) | (?=[^][]*\])|(?<=&gt;) ", "\u00a0", tensors)  # lines break between tensors only
-        return tensors.replace("-&gt;", "→") + (f", structure {operator.key[:6]}" if self.has_twin else "")
 
 
 def write_report(logs: Sequence[PathLike], output: PathLike) -> None:
@@ -67,7 +29,7 @@ def write_report(logs: Sequence[PathLike], output: PathLike) -> None:
         log = checked_path(path, "tuning log")
         if os.path.exists(file) and os.path.exists(log) and file.samefile(log):
             raise LogError(f"The report would overwrite the tuning log {path}. Name another file, such as report.html.")
-    markup = _report(paths, _groups(paths))
+    markup = _report(paths, *read_groups(paths))
     try:
         if not file.parent.exists():
             file.parent.mkdir(parents=True)
@@ -76,45 +38,15 @@ def write_report(logs: Sequence[PathLike], output: PathLike) -> None:
         raise LogError(f"The report {output} cannot be written: {error.strerror}.") from None
 
 
-def _groups(paths: Sequence[PathLike]) -> list[_Group]:
-    groups: dict[tuple[str, str, str | None], list[Record]] = {}
-    earlier: dict[tuple[object, ...], list[tuple[int, Record]]] = {}
-    for index, path in enumerate(paths):
-        if not (records := read_log(path)):
-            raise LogError(f"The tuning log {path} has no records. Tune something first, or leave it out.")
-        for record in map(_with_sound_times, records):
-            key = record.operator.workload_key, record.target, record.device or None
-            # A log of winners repeats records of the log that it came from.
-            alike = earlier.setdefault((key, record.time, record.status, record.seconds), [])
-            if not any(source < index and other.trace == record.trace for source, other in alike[:_MARKS_EACH]):
-                alike.append((index, record))
-                groups.setdefault(key, []).append(record)
-    signatures = {key: repr(records[0].operator) for (key, _, _), records in groups.items()}
-    uses = Counter(signatures.values())
-    return [_Group(n, records, uses[signatures[key]] > 1) for n, ((key, _, _), records) in enumerate(groups.items(), 1)]
-
-
-def _with_sound_times(record: Record) -> Record:
-    """`seconds` only where a device measured a working kernel, and both times None or fit for a logarithmic axis."""
-
-    def sound(value: object) -> float | None:
-        return min(max(value, 1e-12), 1e12) if isinstance(value, int | float) and value > 0 else None
-
-    seconds = sound(record.seconds) if record.device and record.status == "ok" else None
-    return replace(record, seconds=seconds, predicted_seconds=sound(record.predicted_seconds))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def _report(paths: Sequence[PathLike], groups: list[_Group]) -> str:
-    workloads = _counted(len({group.first.operator.workload_key for group in groups}), "workload")
-    records = _counted(sum(len(group.records) for group in groups), "record")
+def _report(paths: Sequence[PathLike], groups: list[Group], uses: list[Use]) -> str:
+    workloads = counted(len({group.workload for group in groups}), "workload")
+    records = counted(sum(len(group.records) for group in groups), "record")
     names = ", ".join(os.path.basename(path) for path in paths)
     columns = {"Workload": "wide", "Target": "", "Best time": "number", "Trials": "number", "Failures": ""}
     parts = [
         f"<p>{workloads} in {records}, from {text(names, 400)}.</p>",
+        *shares(groups, uses, _SECTIONS),
+        "<h2>All workloads</h2>",
         table(columns | {"Origin": ""}, map(_summary, groups[:_ROWS]), "summary"),
     ]
     if any(record.final for group in groups for record in group.records):
@@ -133,32 +65,18 @@ def _report(paths: Sequence[PathLike], groups: list[_Group]) -> str:
     return page("Tuning report", [*parts, *(_section(group, marks, schedules) for group in shown)])
 
 
-def _predicted(record: Record) -> str:
-    if not record.predicted_seconds:
-        return ""
-    return f'<span class="predicted">predicted {duration(record.predicted_seconds, 3)}</span>'
-
-
-def _measured(record: Record) -> str:
-    if not record.seconds:
-        return "<span>not measured</span>"
-    return f"<b>{duration(record.seconds)}</b><small>{'finalist' if record.final else 'single trial'}</small>"
-
-
-def _summary(group: _Group) -> list[str]:
-    name = f"<b>{group.name}</b>"
-    link = f'<a href="#w{group.number}">{name}</a>' if group.number <= _SECTIONS else name
+def _summary(group: Group) -> list[str]:
     if not group.ranking:
         best = '<span class="failed">none worked</span>'
     elif (record := group.ranking[0]).device:
-        best = _measured(record)
+        best = measured(record)
     else:
-        best = f"{_measured(record)}<small>{_predicted(record)}</small>"
+        best = f"{measured(record)}<small>{predicted(record)}</small>"
     statuses = Counter(record.status for record in group.failures).most_common(_STATUSES_EACH)
     failures = [f'<span class="failed">{count:,} {text(status, 20)}</span>' for status, count in statuses]
     others = len(group.failures) - sum(count for _, count in statuses)
     return [
-        f"{link}<small>{group.signature}</small>",
+        f"{group.link(group.name, _SECTIONS)}<small>{group.signature}</small>",
         text(group.first.target, 40),
         best,
         f"{len(group.trials):,}",
@@ -167,7 +85,7 @@ def _summary(group: _Group) -> list[str]:
     ]
 
 
-def _section(group: _Group, marks: int, schedules: int) -> str:
+def _section(group: Group, marks: int, schedules: int) -> str:
     first = group.first
     place = f"on {text(first.device, 80)}" if first.device else "predicted"
     parts = [
@@ -188,7 +106,7 @@ def _section(group: _Group, marks: int, schedules: int) -> str:
     return f'<section id="w{group.number}">{"".join(parts)}</section>'
 
 
-def _charts(group: _Group, marks: int) -> str:
+def _charts(group: Group, marks: int) -> str:
     # Times from different rounds do not compare.
     finalists = [record for record in group.ranking if record.final and record.final == group.ranking[0].final]
     curve = search_curve([r.seconds for r in group.trials], [r.seconds for r in finalists if r.seconds], marks)
@@ -205,7 +123,7 @@ def _schedules(ranking: list[Record], most: int) -> str:
         if len(best) < most and all(record.trace != other.trace for other in best):
             best.append(record)
     rows = [
-        [str(rank), _measured(record), _predicted(record), _choices(record, best[0]) + _python(record)]
+        [str(rank), measured(record), predicted(record), _choices(record, best[0]) + _python(record)]
         for rank, record in enumerate(best, 1)
     ]
     columns = {"Rank": "number", "Measured": "number", "Cost model": "number", "Choices": "wide"}
@@ -242,5 +160,5 @@ def _failures(failures: list[Record]) -> str:
         for (status, message), count in shown
     ]
     others = len(failures) - sum(count for _, count in shown)
-    rest = note(f"And {_counted(others, 'failure')} with other messages.") if others else ""
+    rest = note(f"And {counted(others, 'failure')} with other messages.") if others else ""
     return f"<h3>Failures</h3>{table({'Count': 'number', 'Status': '', 'Message': 'wide'}, rows)}{rest}"

@@ -1,7 +1,10 @@
-"""The HTML around the report: its frame, its style, and the escaping of text from a log."""
+"""The HTML around the report: its frame, its style, and the markup for text and times from a log."""
 
 import html
 from collections.abc import Iterable, Sequence
+
+from tilesched.autotune.log import Record
+from tilesched.autotune.report.charts import duration
 
 _STYLE = """
 :root { color-scheme: light dark; --paper: #fff; --panel: #f4f6f8; --line: #dde2e7; --ink: #1c2329; --faint: #59646f;
@@ -23,7 +26,7 @@ section { margin-top: 2.5rem; padding-top: 1.2rem; border-top: 2px solid var(--l
 small, figcaption, .note { color: var(--faint); font-size: .87rem; font-weight: 400 }
 td small { display: block }
 .failed { color: var(--failure) }
-.predicted { color: var(--faint); font-style: italic }
+.predicted, .absent { color: var(--faint); font-style: italic }
 table { width: 100%; margin: 1rem 0; border-collapse: collapse; font-variant-numeric: tabular-nums }
 h3 + table { margin-top: 0 }
 th, td { padding: .45rem 1.2rem .45rem 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
@@ -33,6 +36,13 @@ td.wide { width: 100%; max-width: none; overflow-wrap: anywhere }
 td span, .number { white-space: nowrap }
 .number { text-align: right }
 .summary td.wide { width: 45% }
+body > h2, .shares { margin-top: 2rem }
+.shares td:not(.wide) small { white-space: nowrap }
+.bar { display: flex; align-items: center; gap: .5rem }
+.bar b { flex: none; width: 3.9em; text-align: right }
+.bar > i { flex: 1; min-width: min(8vw, 7rem); height: .6rem; background: var(--line) }
+.bar i i { display: block; height: 100%; background: var(--trial) }
+.number + .gauge .bar i i { background: var(--best) }
 td span.choice { display: inline-block; margin: 0 .3rem .25rem 0; padding: 0 .45rem; border-radius: 4px;
   background: var(--panel); color: var(--faint); font-size: .87rem; white-space: normal }
 .choice b { color: var(--ink); font-weight: 600 }
@@ -62,11 +72,18 @@ path { fill: none }
   .charts { grid-template-columns: 1fr }
   text { font-size: 13px }
   h2 small { display: block }
+}
+@media (max-width: 58rem) {
   thead { display: none }
   table, tbody { display: block }
   tr { display: flex; flex-wrap: wrap; gap: .2rem 1.2rem; padding: .6rem 0; border-bottom: 1px solid var(--line) }
   td, td.number { max-width: 100%; padding: 0; border: 0; text-align: left; overflow-wrap: anywhere }
   td.wide, .summary td.wide { width: 100% }
+  td.gauge { flex: 1 0 7.5rem }
+  .shares td:nth-child(3) { min-width: 2.8rem }
+  .shares td:nth-child(4), .shares td:nth-child(6) { width: 8.5rem }
+  .shares td:nth-child(2) { flex-basis: 6rem }
+  .bar b { text-align: left }
   td:empty { display: none }
   td:not(.wide)::before { content: attr(data-label); display: block; color: var(--faint); font-size: .75rem }
 }
@@ -78,6 +95,22 @@ def text(value: object, most: int = 200) -> str:
     whole = str(value)
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in whole[:most])
     return html.escape(shown) + ("…" if len(whole) > most else "")
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}" if count == 1 else f"{count:,.10g} {noun}s"
+
+
+def predicted(record: Record) -> str:
+    if not record.predicted_seconds:
+        return ""
+    return f'<span class="predicted">predicted {duration(record.predicted_seconds, 3)}</span>'
+
+
+def measured(record: Record) -> str:
+    if not record.seconds:
+        return "<span>not measured</span>"
+    return f"<b>{duration(record.seconds)}</b><small>{'finalist' if record.final else 'single trial'}</small>"
 
 
 def table(columns: dict[str, str], rows: Iterable[Sequence[str]], kind: str = "") -> str:

@@ -45,6 +45,8 @@ class TuningTask:
         self.running, self.queued = 0, list[Candidate]()
         """The number of trials in flight, and the candidates queued to run next, such as a lost runner's."""
         self.logged_best: list[Candidate] = []
+        self.first_choice: Candidate | None = None
+        """The cost model's favourite in the first batch. None if the log already had trials."""
         self.is_exhausted = self.is_done = self.has_new_trials = False
         self.failure: Exception | None = None
 
@@ -125,7 +127,10 @@ class TuningTask:
             batch += self.search.draw(size - len(batch)) if self._is_cold_start else []
             self.is_exhausted = not batch
         self.running += len(batch)
-        return list(zip(batch, self.search.model.predict(batch), strict=True))
+        predicted = dict(zip(batch, self.search.model.predict(batch), strict=True))
+        if not (self.first_choice or self.known):
+            self.first_choice = min(predicted, key=predicted.__getitem__, default=None)
+        return list(predicted.items())
 
     def record(
         self, candidate: Candidate, predicted: float, outcome: Outcome, device: str, versions: dict[str, str]
@@ -141,6 +146,7 @@ class TuningTask:
             outcome.error,
             versions=versions,
             profiles=logged_features(candidate),
+            first_choice=candidate is self.first_choice,
         )
 
     def note(self, candidate: Candidate, record: Record) -> None:
@@ -166,4 +172,5 @@ class TuningTask:
     def close(self) -> None:
         """End the task and free its candidates, which a long run cannot keep for every workload."""
         self.is_done, self.times, self.records, self.logged_best = True, {}, {}, []
+        self.first_choice = None
         vars(self).pop("search", None)

@@ -13,7 +13,7 @@ from tests.support.layers import arrays_for, assert_is_the_result, cut_at_reduct
 from tilesched.autotune.api import graph, predict
 from tilesched.autotune.api.export import export_logs
 from tilesched.autotune.cli.summary import show_result, show_rows
-from tilesched.autotune.log import Record, append, read_log
+from tilesched.autotune.log import Record, append, current, read_log, read_uses
 from tilesched.autotune.measure.runner import Outcome
 from tilesched.autotune.validate import intermediates
 from tilesched.codegen import nvrtc
@@ -85,6 +85,7 @@ def test_measured_kernels_are_logged_once_and_serve_other_operators(log, searche
     (whole,) = (record for record in read_log(log) if record.operator.name == "model")
     assert (whole.origin, whole.seconds, len(read_log(log))) == ("predicted", None, len(result.records))
     assert not tuned(model(3), log).records
+    assert [(use.name, use.count) for use in read_uses(log)] == [("model[up0]", 3), ("model[down0]", 3)]
     other = ts.compile(model(2, name="other", prefix="other_"), TARGET, log, strict=True)
     assert other.origin == "measured" and not searched
     assert_is_the_result(ts.interpret(other.schedule, *arrays_for(model(2))), *arrays_for(model(2)))
@@ -148,6 +149,12 @@ def test_a_list_shares_kernels_and_exports_its_operators(log, tmp_path, capsys):
     assert {name: k.origin for name, k in ts.load(tmp_path / "all.tsk").items()} == dict.fromkeys(
         ["two", "one"], "measured"
     )
+
+
+def test_kernels_are_logged_under_the_given_name_which_tuning_one_operator_leaves(log):
+    ts.tune_all({"mlp": model(2)}, TARGET, 1, log, runner=Device())
+    ts.tune(model(1), TARGET, 1, log, runner=Device())
+    assert [(use.name, use.count) for use in current(read_uses(log))] == [("mlp[up0]", 2), ("mlp[down0]", 2)]
 
 
 def test_a_failing_kernel_is_named():
