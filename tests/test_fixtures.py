@@ -1,4 +1,4 @@
-"""Files of format 1, which every later version must open. Never write them anew: add others beside them."""
+"""Files of each format, which every later version must open. Never write them anew: add others beside them."""
 
 import base64
 import json
@@ -6,24 +6,36 @@ import json
 import pytest
 
 import tilesched as ts
-from tests.support.checkout import BUNDLE, LOG
-from tilesched.autotune.log import read_log
+from tests.support.checkout import BUNDLE, FIXTURES, LOG
+from tilesched.autotune.log import read_log, read_uses
 
 pytestmark = pytest.mark.filterwarnings("error::tilesched.TileschedWarning")
+LOG_2 = FIXTURES / "format2.jsonl"
+each_log = pytest.mark.parametrize("log", [LOG, LOG_2], ids=["format 1", "format 2"])
 
 
-def test_the_log_opens_whole():
-    assert [(r.operator.name, r.target, r.origin) for r in read_log(LOG)] == [
+@each_log
+def test_the_log_opens_whole(log):
+    assert [(r.operator.name, r.target, r.origin) for r in read_log(log)] == [
         ("gemm", "sm_90a", "measured"),
         ("attention", "sm_90a", "measured"),
         ("gemm", "sm_100f", "predicted"),
     ]
 
 
+def test_format_2_has_uses_and_first_choices():
+    assert [(use.operator.name, use.name, use.count, use.target, use.graph) for use in read_uses(LOG_2)] == [
+        ("gemm", "proj", 32, "sm_90a", None),
+        ("attention", "attention", 1, "sm_90a", "0123456789ab"),
+    ]
+    assert [record.first_choice for record in read_log(LOG_2)] == [True, False, False]
+
+
+@each_log
 @pytest.mark.parametrize("number", range(3))
-def test_a_record_replays_and_builds(number):
-    record = read_log(LOG)[number]
-    kernel = ts.compile(record.operator, record.target, LOG)
+def test_a_record_replays_and_builds(log, number):
+    record = read_log(log)[number]
+    kernel = ts.compile(record.operator, record.target, log)
     assert kernel.origin == record.origin and kernel.schedule.trace.choices == record.choices
     assert {"sm_90a": "wgmma", "sm_100f": "tcgen05.mma"}[record.target] in kernel.ptx
 
