@@ -39,9 +39,9 @@ def int4_gemm(
     """
     if (dtype := canonical(dtype)) not in ("bfloat16", "float16"):
         raise ArgumentError(f"int4_gemm multiplies bfloat16 or float16 activations, not {dtype}.")
-    if not isinstance(group, int) or (group < 1 and group != _PER_CHANNEL):
+    if isinstance(group, bool) or not hasattr(group, "__index__") or (group < 1 and group != _PER_CHANNEL):
         raise ArgumentError(f"group must be a number of weights, or -1 for all of a row; got {group}.")
-    m, n, k = extents(m=m, n=n, k=k)
+    (m, n, k), group = extents(m=m, n=n, k=k), int(group)
     stored = layout_of(layout)
     packing, is_checkpoint = stored.packing, stored.is_checkpoint
     groups = 1 if group == _PER_CHANNEL else (k + group - 1) // group

@@ -213,9 +213,7 @@ def stage_inputs(s: Schedule, nest: Nest, copier: str) -> tuple[list[Stage], lis
     for reader in map(Stage, filter(None, (nest.kernel.fused, *(x.total for x in nest.kernel.mmas)))):
         loops = s.loops(reader)
         step = loops[loops.index(tile) + 1]
-        for source in reader.operation(s.program).sources:
-            if s.program.by_name[source].memory != "global":
-                continue
+        for source in _stageable(s, reader.name):
             for copies, loop, most in ((streamed, step, MOST_STREAMED_BYTES), (held, tile, MOST_HELD_BYTES)):
                 if copy := copied(s, source, reader, loop, copier, min(most, _room(s, tile)), loop is step):
                     copies.append(copy)
@@ -223,6 +221,12 @@ def stage_inputs(s: Schedule, nest: Nest, copier: str) -> tuple[list[Stage], lis
     if held:
         s.pipeline(held, 2)  # so that the producer can go on to the next tile
     return streamed, held
+
+
+def _stageable(s: Schedule, reader: str) -> list[str]:
+    """A stage's sources in global memory, without 6-bit floats, which threads read only there."""
+    sources = (s.program.by_name[name] for name in s.program.operations[reader].sources)
+    return [x.name for x in sources if x.memory == "global" and BITS[x.dtype] != 6]
 
 
 def stage_leftovers(s: Schedule, nest: Nest) -> list[Stage]:
@@ -233,7 +237,7 @@ def stage_leftovers(s: Schedule, nest: Nest) -> list[Stage]:
     fused, tile, copies = nest.kernel.fused, nest.innermost, list[Stage]()
     if not fused or gathers_elements(s, nest.kernel):
         return copies
-    for source in (x for x in s.program.operations[fused].sources if s.program.by_name[x].memory == "global"):
+    for source in _stageable(s, fused):
         with suppress(ScheduleError):  # its tile has no constant size
             copy = (trial := s.copy()).cache_read(source, "shared", fused, at=tile)
             if trial.shared_bytes(copy) <= min(2 * MOST_HELD_BYTES, _room(s, tile)):

@@ -100,6 +100,13 @@ def test_mxfp4_weights_with_16_bit_activations(execute, dtype, target, k):
     assert_multiplies(execute, gemm(7, 72, k, dtype, b_dtype="mxfp4"), tensors, weights.T, target)
 
 
+@pytest.mark.parametrize(("b_dtype", "block"), [("mxfp6", 32), ("nvfp4", 16)])
+def test_other_block_scaled_weights(execute, b_dtype, block):
+    _, b, scales = inputs_for(operator := gemm(4, 64, 128, b_dtype=b_dtype))
+    weights = b.astype("float64") * scales.astype("float64").repeat(block, 1)
+    assert_multiplies(execute, operator, (b, scales), weights.T)
+
+
 @pytest.mark.parametrize(("layout", "target"), [("gptq", TARGET), ("awq", "sm_80"), ("gptq_v2", "sm_100a")])
 def test_split_k_stores_only_partial_sums(execute, layout, target):
     tensors, weights = checkpoint(layout, 64, 1408)
