@@ -13,12 +13,12 @@ from tests.support import (
     by_rule,
     f32,
     inputs_for,
-    launches_of,
     widened,
 )
 from tests.support.attention_checks import assert_close, assert_fused, check, check_library, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.arch.target import find_target
+from tilesched.lower.passes import lower
 from tilesched.schedule.plain import schedule_plainly
 from tilesched.schedules import attention
 
@@ -345,4 +345,4 @@ def test_results_that_are_padded_or_wider_than_an_instruction(dim, value_dim, ls
 
 def test_the_plain_fallback_of_a_long_context_fits_a_grid():
     schedule_plainly(s := ts.Schedule(attention(1, 32, 2**17, 128, causal=True), "sm_90a"))
-    assert max(launch.unit.clusters.high for launch in launches_of(s)) == 2**30
+    assert max(launch.unit.clusters.high for launch in lower(s.program, s.target, "plain")) == 2**30

@@ -332,7 +332,8 @@ class Scalars:
         if e in point.registers:
             number = point.registers[e]
             if e.buffer in site.storage.packed:
-                return numbers.part(site.register(e.buffer, number // 2), number % 2)
+                word, place = divmod(number, 32 // BITS[e.dtype])
+                return numbers.part(site.register(e.buffer, word), place, BITS[e.dtype])
             return site.register(e.buffer, number)
         if count := peeling.vector_length(self.task, site, e):
             return self._load_peeled(e, point, count)
