@@ -147,7 +147,7 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     if len(kernel.mmas) > 1 and not footprint.has_terms:  # it also takes room, which long steps use better
         delays = [delays[0] and max(_steps(s, footprint, 2 * M, 2), default=0) >= min(M, footprint.extents[2])]
         footprint = replace(footprint, in_order=not delays[0])
-    shapes = [x for x in ((128, 2), (192, 3), (64, 1)) if not (kernel.converted and x[1] == 3)]
+    shapes = [(128, 2), (64, 1)] if kernel.converted else [(128, 2), (192, 3), (64, 1)]
     shapes = [x for x in shapes if x[0] - M < max(m, 1) and _steps(s, footprint, *x)]
     rows, warpgroups = s.choose("rows and warpgroups", shapes[:1] if footprint.in_order else shapes)
     nest = _tile_chain(s, footprint, rows, s.choose("step", _steps(s, footprint, rows, warpgroups)))

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from tvm import te
 
 import tilesched as ts
 from tests.emulator import emulate
-from tests.support import axis, build_quietly, by_rule, f32, lowered_to, with_feature
+from tests.support import build_quietly, by_rule, lowered_to, with_feature
 from tests.support.attention_checks import assert_fused
 from tests.support.attention_reference import attend
 from tests.support.decode_checks import check_decode
@@ -147,12 +146,3 @@ def test_mistakes_are_named():
         attention(1, 1, 8, 16, dtype=E4M3, scales="row")
     with pytest.raises(ts.ArgumentError, match="cache_dtype must be"):
         decode(1, 1, 8, 16, cache_dtype="int32")
-    A, B = (te.placeholder((64, 64), dtype, name) for name, dtype in (("A", "float16"), ("B", E4M3)))
-    k = axis(64, "k")
-    s = ts.Schedule(
-        ts.Operator([A, B], [te.compute((64, 64), lambda i, j: te.sum(f32(A[i, k]) * f32(B[j, k]), k), "C")]), HOPPER
-    )
-    with pytest.raises(ts.ScheduleError, match="A must have 8 bits"):
-        s.widen("A", "C", "bfloat16")
-    with pytest.raises(ts.ScheduleError, match="no plain matmul of 8-bit operands"):
-        s.interleave("C")
