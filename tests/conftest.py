@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 import pytest
 
@@ -74,12 +75,16 @@ def on_cpu(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = set()
+    seen, samples = set(), {}
     for item in items:
         if item.get_closest_marker("first_case_quick") and not any(map(item.get_closest_marker, ("gpu", "simulator"))):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
+        if (sampled := item.get_closest_marker("sampled")) and item.get_closest_marker("slow"):
+            case = item.nodeid.encode()  # by a hash, since a stride could always fall on one target
+            if samples.setdefault(item.function, item) is not item and zlib.crc32(case) % sampled.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("slow_to_simulate") and item.get_closest_marker("simulator"):
             item.add_marker(pytest.mark.slow)
 

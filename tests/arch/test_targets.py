@@ -43,6 +43,7 @@ def assembles(name, target):
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_the_assembler_agrees_with_the_catalogue(target):
     assert PROBES.keys() == NEEDS.keys() and known("sm_107a")  # an older assembler has never heard of some
     claimed = {name for name, need in NEEDS.items() if target.supports(UNSEEN_BY_THE_ASSEMBLER.get(name, need))}

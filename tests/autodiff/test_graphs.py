@@ -13,6 +13,7 @@ WITH_GRADIENTS = [case for case in named_cases() if case.family != "argmax"]
 
 
 @pytest.mark.parametrize("seed", range(200))
+@pytest.mark.sampled(4)
 def test_a_random_graph(seed):
     graph = random_graph(seed, small=True)
     assert_gradients(graph.operator, graph.pytorch, graph.arrays())

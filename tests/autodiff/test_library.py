@@ -80,6 +80,7 @@ def test_attention_saves_its_log_sum_exp_for_any_sizes_and_scale():
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(4)
 def test_the_kernels_of_attention_err_at_most_twice_as_much_as_pytorch(name, target, execute):
     case = attention_case(name, 136, heads=4 if name == "grouped" else 2)
     for ours, theirs in errors_beside_pytorch(*case, by_rule_with(execute, target=target)):
@@ -98,6 +99,7 @@ def test_the_kernels_of_attention_err_at_most_twice_as_much_as_pytorch(name, tar
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_with_atomics_one_kernel_does_the_five_matmuls(name, length, dim, by_tma, execute):
     case, keywords = (
         attention_case(name, length, dim, heads=4 if name == "grouped" else 1, deterministic=False),

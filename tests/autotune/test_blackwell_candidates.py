@@ -40,6 +40,7 @@ KINDS = {
 
 @pytest.mark.first_case_quick
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
 def test_it_is_among_the_candidates_and_lowers(kind):
     target, operator, wanted = KINDS[kind]
     search = Search(Space(operator, find_target(target), None, {}))

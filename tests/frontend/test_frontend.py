@@ -35,6 +35,7 @@ def test_generated_code(name, execute):
 
 @every_graph
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_assembles(name):
     for s in schedules_of(GRAPHS[name]().operator):
         assert ".entry" in build_quietly(s).ptx

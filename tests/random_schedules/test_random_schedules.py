@@ -33,6 +33,7 @@ def refusal(kind, seed):
 
 
 @every_case
+@pytest.mark.sampled(2)
 def test_every_step_keeps_the_meaning(kind, seed):
     case = generate(kind, seed)
     s = ts.Schedule(case.schedule.operator, TARGET)

@@ -240,6 +240,7 @@ def decoding(batch, model, heads, rows, rope):
 @pytest.mark.parametrize("target", [RULE_TARGET, "sm_80", "sm_100a"])
 @pytest.mark.parametrize("rope", [True, False])
 @pytest.mark.parametrize("shape", [(1, 128, 2, 24), (1, 2048, 8, 1024), (16, 256, 2, 24)], ids=str)
+@pytest.mark.sampled(2)
 def test_the_store_is_the_epilogue_of_a_projection(execute, shape, rope, target):
     cache, x, w, cos, sin, _ = inputs_for(operator := decoding(*shape, rope))
     k = (f32(x) @ f32(w).T).astype(ml_dtypes.bfloat16).astype("float32").reshape(len(x), -1, 64)

@@ -214,6 +214,7 @@ def test_a_transposed_one_of_three_channels(execute, dilation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case, target", [(x, TARGETS[n % 4]) for n, x in enumerate(FUSED | OTHERS)])
+@pytest.mark.sampled(2)
 def test_gradients(execute, case, target):
     shape, options = (FUSED | OTHERS)[case]
     check(execute, target, shape, options | {"epilogue": ""}, backward=True)

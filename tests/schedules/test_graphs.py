@@ -13,6 +13,7 @@ pytestmark = pytest.mark.first_case_quick
 
 
 @pytest.mark.parametrize("case", named_cases()[::-1], ids=lambda case: case.name)
+@pytest.mark.sampled(2)
 def test_a_named_graph(case, execute):
     # A layer's other spellings need its structure, and not its default's many tiles.
     sizes = {"dim": 32, "hidden": 136} if case.family == "llama-layer" and case.spelling else {}
@@ -20,6 +21,7 @@ def test_a_named_graph(case, execute):
 
 
 @pytest.mark.parametrize("case", [*map(Case, range(20))], ids=lambda case: case.name)
+@pytest.mark.sampled(3)
 def test_a_random_graph(case, execute):
     """`python -m tests.schedules.emulate_graphs` takes any number of seeds."""
     check(case.graph(small=True), execute)
@@ -51,6 +53,7 @@ def spelled(name, spelling, target):
     [spelled(name, spelling, "sm_90a") for name in PLANS for spelling in spellings_of(name)]
     + [spelled(name, {}, target) for name in PLANS for target in TARGETS[1:]],
 )
+@pytest.mark.sampled(2)
 def test_launches_and_workspace(name, spelling, target):
     s, (launches, size) = by_rule(named_graph(name, **spelling).operator, target=target), PLANS[name]
     if (name, target) == ("llama-layer", "sm_80"):  # a head of K and one of V do not fit its accumulators together

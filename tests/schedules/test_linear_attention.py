@@ -119,6 +119,7 @@ def test_a_nan_or_an_infinity_does_not_reach_earlier_tokens(execute, decay, targ
         (17, "channel", "sm_90a"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_their_gradients_do_too(execute, length, decay, target):
     op = linear_attention(1, 1, length, 64, decay=decay, **STATES)
     arrays = attention_inputs(op, **({"t": 131} if length == "t" else {}))
