@@ -31,11 +31,11 @@ from tilesched.ir.expr import (
     minimum,
     select,
 )
-from tilesched.ir.float_bounds import UNBOUNDED, float_bounds, folded, within
 from tilesched.ir.predicates import Interval, conjuncts, over_tile
 from tilesched.ir.program import Axis, For, Operation, Path, Program, operations
 from tilesched.ir.regions import Span, pin, spans_of
 from tilesched.ir.rewrite import loads, replaced, substitute, walk
+from tilesched.schedule.float_bounds import UNBOUNDED, float_bounds, folded, within
 from tilesched.schedule.narrowing import LARGEST
 from tilesched.schedule.online import running_state
 from tilesched.schedule.padding import is_identity
