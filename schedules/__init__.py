@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from tilesched.frontend.operator import Operator
-from tilesched.schedules.ops.attention import attention
+from tilesched.schedules.ops.attention.decode import decode, mla_decode
+from tilesched.schedules.ops.attention.dense import attention
+from tilesched.schedules.ops.attention.varlen import varlen_attention, varlen_decode
 from tilesched.schedules.ops.codebook_gemm import codebook_gemm, pack_codes
 from tilesched.schedules.ops.conv import conv
 from tilesched.schedules.ops.cross_entropy import linear_cross_entropy
-from tilesched.schedules.ops.decode import decode, mla_decode
 from tilesched.schedules.ops.gated_gemm import gated_gemm
 from tilesched.schedules.ops.gemm import gemm
 from tilesched.schedules.ops.grouped_gemm import grouped_gemm
@@ -21,7 +22,6 @@ from tilesched.schedules.ops.scans import cumsum, cumulative, linear_attention
 from tilesched.schedules.ops.scatter import scatter, scatter_add
 from tilesched.schedules.ops.sparse_gemm import compress_2to4, sparse_gemm
 from tilesched.schedules.ops.topk import largest, topk
-from tilesched.schedules.ops.varlen import varlen_attention, varlen_decode
 from tilesched.schedules.planner.rule import cut, default_rule
 
 OPERATORS: dict[str, Callable[..., Operator]] = {

@@ -11,7 +11,7 @@ from tilesched.autotune.workloads import Workload
 from tilesched.ir.dtypes import byte_count
 from tilesched.ir.signature import Signature
 from tilesched.schedules import OPERATORS
-from tilesched.schedules.ops.attention_scales import granularity
+from tilesched.schedules.ops.attention.scales import granularity
 
 MEMORY_BOUND = ("gated_activation", "rms_norm", "softmax")
 _MOST_STREAMED_ROWS = 64  # with more queries to a key, the matmuls take about as long as reading the cache

@@ -12,8 +12,8 @@ from tilesched.ir.program import Operation
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedules.planner.chains.crossing import with_atomic_sums
 from tilesched.schedules.planner.combine import balancing_blocks, stream_parts
-from tilesched.schedules.planner.crossing import with_atomic_sums
 from tilesched.schedules.planner.groups import segment_sequences
 from tilesched.schedules.planner.kernel import Kernel
 from tilesched.schedules.planner.labels import Label

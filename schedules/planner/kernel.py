@@ -34,7 +34,7 @@ from tilesched.ir.text import listing
 from tilesched.schedule.handles import Stage, StageAxis
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.split_kv import ACROSS_BLOCKS
-from tilesched.schedules.planner.conversion import quantized_source
+from tilesched.schedules.planner.chains.conversion import quantized_source
 from tilesched.schedules.planner.labels import Label, Labelling, Unfusable
 from tilesched.schedules.planner.matmuls import promoted
 

@@ -22,7 +22,7 @@ from tilesched.ir.runs import within_a_group
 from tilesched.schedule.placement import expanded
 from tilesched.schedule.plain import is_worth_inlining
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.planner.conversion import widen_operands
+from tilesched.schedules.planner.chains.conversion import widen_operands
 
 _READY, _NEARLY, _UNFIT = range(3)
 LONGEST_RUN = 128

@@ -238,9 +238,10 @@ def stage_leftovers(s: Schedule, nest: Nest) -> list[Stage]:
     if not fused or gathers_elements(s, nest.kernel):
         return copies
     for source in _stageable(s, fused):
-        with suppress(ScheduleError):  # its tile has no constant size
+        with suppress(ScheduleError):
             copy = (trial := s.copy()).cache_read(source, "shared", fused, at=tile)
-            if trial.shared_bytes(copy) <= min(2 * MOST_HELD_BYTES, _room(s, tile)):
+            is_constant = all(as_int(axis.size) for axis in copy.operation(trial.program).axes)
+            if is_constant and trial.shared_bytes(copy) <= min(2 * MOST_HELD_BYTES, _room(s, tile)):
                 s.restore(trial)
                 copies.append(copy)
     return copies

@@ -14,11 +14,11 @@ from tilesched.ir.ranges import certain_reads
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.canonicalize import inline_elementwise
-from tilesched.schedules.planner.conversion import expose_conversion, widen_chain
+from tilesched.schedules.planner.chains.conversion import expose_conversion, widen_chain
+from tilesched.schedules.planner.chains.packing import pack_rows
 from tilesched.schedules.planner.kernel import Kernel, describe
 from tilesched.schedules.planner.labels import Unfusable, links, pools, regroups
 from tilesched.schedules.planner.matmuls import canonicalize_matmul, through_views
-from tilesched.schedules.planner.packing import pack_rows
 
 _WORTH_A_COPY = 2**24  # elements of the second operand that packing saves reading again; it costs a launch
 

@@ -16,13 +16,13 @@ from tilesched.ir.rewrite import loads, walk
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.terms import MOST_TERMS
-from tilesched.schedules.planner.chain_operands import chain_vectors, scale_copies, shared_with
+from tilesched.schedules.planner.chains.operands import chain_vectors, scale_copies, shared_with
+from tilesched.schedules.planner.chains.packing import FEW_ROWS
 from tilesched.schedules.planner.emit import Nest, Tiling, emit_loops
 from tilesched.schedules.planner.groups import spare_tiles
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel, Mma, label_variable
 from tilesched.schedules.planner.matmuls import term_pairs
 from tilesched.schedules.planner.operands import run_length, tiles_of
-from tilesched.schedules.planner.packing import FEW_ROWS
 
 MOST_STAGES = 12
 ROW_VALUES = 6 * 4  # bytes for each row, in which one role tells another of rescale factors and totals

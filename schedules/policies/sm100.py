@@ -17,11 +17,11 @@ from tilesched.ir.rewrite import loads as loads_in
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner import operands
-from tilesched.schedules.planner.chain_operands import stage_chain_operands
+from tilesched.schedules.planner.chains.operands import stage_chain_operands
+from tilesched.schedules.planner.chains.packing import FEW_ROWS
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.groups import is_grouped
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
-from tilesched.schedules.planner.packing import FEW_ROWS
 from tilesched.schedules.planner.scales import stage_in_tmem
 from tilesched.schedules.planner.stores import BARRIER_ROOM, stage_results
 from tilesched.schedules.policies import menus

@@ -16,7 +16,7 @@ from tilesched.ir.ranges import has_ragged_k
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule, StageLike
 from tilesched.schedules.planner import operands
-from tilesched.schedules.planner.chain_operands import stage_chain_operands
+from tilesched.schedules.planner.chains.operands import stage_chain_operands
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
 from tilesched.schedules.planner.scales import stage_scales

@@ -14,11 +14,11 @@ from tilesched.errors import ScheduleError
 from tilesched.schedule.handles import Stage
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner import operands
-from tilesched.schedules.planner.chain_operands import stage_chain_operands, stage_chain_vectors
-from tilesched.schedules.planner.crossing import stage_crossed
+from tilesched.schedules.planner.chains.crossing import stage_crossed
+from tilesched.schedules.planner.chains.operands import stage_chain_operands, stage_chain_vectors
+from tilesched.schedules.planner.chains.packing import FEW_ROWS
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
-from tilesched.schedules.planner.packing import FEW_ROWS
 from tilesched.schedules.planner.stores import BARRIER_ROOM, stage_results
 from tilesched.schedules.policies import menus
 from tilesched.schedules.policies.menus import MOST_STAGES, ROW_VALUES, Footprint, padded

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import te
 
 from tilesched.frontend.operator import Operator
-from tilesched.schedules.ops.attention_common import (
+from tilesched.schedules.ops.attention.common import (
     check_flags,
     check_window,
     element_type,
@@ -18,8 +18,8 @@ from tilesched.schedules.ops.attention_common import (
     same,
     scaling,
 )
+from tilesched.schedules.ops.attention.decode import _Cache
 from tilesched.schedules.ops.common import Extent, extents, f32
-from tilesched.schedules.ops.decode import _Cache
 
 
 def varlen_attention(

@@ -8,7 +8,7 @@ from tilesched.ir.program import For, operations
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.planner.conversion import quantized_source
+from tilesched.schedules.planner.chains.conversion import quantized_source
 from tilesched.schedules.planner.emit import Nest
 from tilesched.schedules.planner.kernel import Kernel, Mma, label_variable
 from tilesched.schedules.planner.labels import Label

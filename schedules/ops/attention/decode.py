@@ -8,7 +8,7 @@ from tvm import te
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import canonical
-from tilesched.schedules.ops.attention_common import (
+from tilesched.schedules.ops.attention.common import (
     Laid,
     check_flags,
     check_window,
@@ -20,7 +20,7 @@ from tilesched.schedules.ops.attention_common import (
     scaling,
     weighted_values,
 )
-from tilesched.schedules.ops.attention_scales import Scale, granularity
+from tilesched.schedules.ops.attention.scales import Scale, granularity
 from tilesched.schedules.ops.common import Extent, extents, f32
 
 _QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")

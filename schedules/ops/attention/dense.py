@@ -9,7 +9,7 @@ from tvm import te
 from tilesched.errors import ArgumentError
 from tilesched.frontend.operator import Operator
 from tilesched.ir.dtypes import BITS
-from tilesched.schedules.ops.attention_common import (
+from tilesched.schedules.ops.attention.common import (
     check_flags,
     check_window,
     element_type,
@@ -20,7 +20,7 @@ from tilesched.schedules.ops.attention_common import (
     scaling,
     weighted_values,
 )
-from tilesched.schedules.ops.attention_scales import Scale, granularity
+from tilesched.schedules.ops.attention.scales import Scale, granularity
 from tilesched.schedules.ops.common import Extent, extents, f32
 
 ALIGNMENTS = ("bottom_right", "top_left")

@@ -33,7 +33,7 @@ def test_split_kv_of_very_uneven_lengths(parts, execute):
 
 
 def test_keys_are_split_only_where_tiles_are_few():
-    few, many = (by_rule(decode(batch, 32, 8192, 128, kv_heads=8)) for batch in (1, 512))
+    few, many = (by_rule(decode(batch, 32, length, 128, kv_heads=8)) for batch, length in ((1, 8192), (512, 1024)))
     assert tiles_of(few) > few.target.device.sms * 0.9
     assert tiles_of(many) == 512 * 8
 

@@ -1,0 +1,1 @@
+"""The declarations of attention: dense, against a KV cache, and over packed sequences."""

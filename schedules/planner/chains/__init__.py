@@ -1,0 +1,1 @@
+"""What only chains of matmuls need, as in attention: their operands, packed rows and crossed sums."""
