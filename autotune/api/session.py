@@ -92,9 +92,7 @@ class TuningSession:
         """Log the names of tasks, each with how often the model calls it."""
         if self.log is not None:
             target, time = self.target.name, now()
-            uses = [
-                Use(task.problem.operator, name, float(n), target, time, graph) for (task, name), n in counts.items()
-            ]
+            uses = [Use(x.problem.operator, name, float(n), target, time, graph) for (x, name), n in counts.items()]
             append_uses(self.log, uses)
 
     def has_named(self, tasks: Iterable[TuningTask]) -> bool:

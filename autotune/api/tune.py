@@ -221,10 +221,8 @@ def _calls(workloads: Iterable[tuple[str, float, _Job]]) -> dict[tuple[TuningTas
     calls = defaultdict[tuple[TuningTask, str], float](float)
     for name, count, job in workloads:
         for kernel, task in job.tasks.items():
-            if job.graph:
-                calls[task, name + kernel.name.removeprefix(job.graph.operator.name)] += (
-                    count * job.graph.counts[kernel]
-                )
+            if graph := job.graph:
+                calls[task, name + kernel.name.removeprefix(graph.operator.name)] += count * graph.counts[kernel]
             else:
                 calls[task, name] += count
     return calls
