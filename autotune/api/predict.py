@@ -1,28 +1,23 @@
 """Choose a schedule by the cost model alone, among the rule's and those logged for similar workloads."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
 from tilesched.arch.target import Target
 from tilesched.autotune.cost_model.boosted import CostModel, Sample, prior_of
-from tilesched.autotune.cost_model.candidate import Candidate, Choices
+from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.log.query import Point, Trial, best_first, neighbours
-from tilesched.autotune.search.evolution import FIRST_EFFORT, LEADING_CHOICES, Search
+from tilesched.autotune.search.evolution import Search
 from tilesched.autotune.search.space import Rule, Space, open_choices
+from tilesched.autotune.search.untuned import Flaws, Ranked, first_sound, ranking_of
 from tilesched.codegen.build import make_plan
 from tilesched.errors import ScheduleError, TuningError
 from tilesched.frontend.operator import Operator
 from tilesched.schedule.schedule import Schedule
 
-_ATTEMPTS, _RESERVE = 32, 8  # the reserve is for when all of the best candidates spill registers
 _NEIGHBOURS, _EACH = 3, 3
 _TRANSFER_MARGIN = 1.05  # a schedule that has won a measurement is taken even if it looks this much slower
-_RULE_MARGIN = 1.25  # without matmuls the model errs by so much, and the rule's own choices are the safer
-
-Ranked = list[tuple[Candidate, float]]
-"""Candidates with their predicted seconds, the best first."""
 
 
 def shortlist(
@@ -35,14 +30,9 @@ def shortlist(
 ) -> Ranked:
     """The candidates that the cost model ranks first. It builds nothing."""
     search = Search(Space(operator, target, rule, point), seed, CostModel(prior_of(target), history, seed))
-    if not (candidates := search.propose(_ATTEMPTS, FIRST_EFFORT)):
+    if not (ranking := ranking_of(search)):
         raise TuningError(f"No schedule of {operator.name} builds. The first refusal: {search.space.refusal}")
-    times = dict(zip(candidates, search.model.predict(candidates), strict=True))
-    candidates = sorted(times, key=times.__getitem__) + search.other_families()[:_RESERVE]  # a batch is not in order
-    own = next(iter(search.known.values()))  # the rule's first choices
-    ranked = list(zip([*candidates, own], search.model.predict([*candidates, own]), strict=True))
-    has_matmul = any(profile.products for profile in own.profiles)
-    return [ranked[-1], *ranked[:-1]] if not has_matmul and ranked[-1][1] < _RULE_MARGIN * ranked[0][1] else ranked[:-1]
+    return ranking
 
 
 def predict(
@@ -90,21 +80,16 @@ def _adapted(space: Space, records: Sequence[Trial]) -> Iterator[Candidate]:
 
 
 def _first_to_build(ranking: Ranked, shared: bool) -> tuple[Candidate, float]:
-    """The first candidate that builds without a register spill or ptxas warning, or else the one with the least."""
-    refusal, spills, spilling = None, Counter[Choices](), list[tuple[tuple[bool, int], Candidate, float]]()
-    for candidate, seconds in ranking:
-        if spills[family := candidate.choices[:LEADING_CHOICES]] > 1:  # this family keeps spilling
-            continue
+    refusals = []
+
+    def flaws_of(candidate: Candidate) -> Flaws | None:
         try:
-            variant = make_plan(candidate.schedule, fallback=False, shared=shared).variants[0]
+            return make_plan(candidate.schedule, fallback=False, shared=shared).variants[0].flaws
         except ScheduleError as error:
-            refusal = refusal or error
-            continue
-        serialised = any(warning.startswith("ptxas") for warning in variant.warnings)
-        if not any(faults := (serialised, sum(launch.spilled_bytes for launch in variant.launches))):
-            return candidate, seconds
-        spilling.append((faults, candidate, seconds))
-        spills[family] += 1
-    if spilling:
-        return min(spilling, key=lambda x: x[0])[1:]
-    raise TuningError(f"No schedule of {ranking[0][0].schedule.operator.name} builds. The first refusal: {refusal}")
+            refusals.append(error)
+            return None
+
+    if found := first_sound(ranking, flaws_of):
+        return found
+    name = ranking[0][0].schedule.operator.name
+    raise TuningError(f"No schedule of {name} builds. The first refusal: {refusals[0]}")

@@ -2,24 +2,21 @@
 
 import atexit
 import hashlib
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from queue import LifoQueue
 from typing import Any
 
 from tilesched.arch.target import Target, find_target
 from tilesched.autotune.backend.options import Options
 from tilesched.autotune.backend.program import Launch
-from tilesched.autotune.measure.warm_up import warm_up
-from tilesched.autotune.measure.worker import Worker
+from tilesched.autotune.measure.build_pool import Builders, spare_cores
 from tilesched.codegen import cache as compile_cache
 from tilesched.codegen import nvrtc
 from tilesched.errors import CompileError, TileschedError
@@ -29,7 +26,6 @@ from tilesched.runtime.plan import Plan
 
 _DEADLINE = 1200  # seconds for one operator
 _IDLE_SECONDS = 30  # after which the workers leave; a backward pass or the next graph comes sooner
-_MOST_WORKERS = 32
 
 
 def build_all(launches: Sequence[Launch], target: Target, options: Options) -> dict[str, LoadedKernel | str]:
@@ -51,7 +47,7 @@ def build_all(launches: Sequence[Launch], target: Target, options: Options) -> d
         name: (keys[name], distinct[name].operator, target.name, log, distinct[name].hints, distinct[name].constants)
         for name in missing
     }
-    plans.update(_POOL.build(requests))
+    plans.update(_POOL.build(requests, target))
     return {
         name: LoadedKernel(plan, plan.variants[0].origin, distinct[name].operator.to_json())
         if isinstance(plan, Plan)
@@ -112,53 +108,41 @@ def _tune(launches: Mapping[str, Launch], counts: Mapping[str, int], target: Tar
 
 
 class _Pool:
-    """Worker processes, which stay for a while, since each takes seconds to start."""
+    """Build workers, which stay for a while, since loading the compiler takes seconds."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.workers = [Worker() for _ in range(min(cores - 1, _MOST_WORKERS))]
-        self.idle: LifoQueue[Worker] = LifoQueue()
-        for worker in self.workers:
-            self.idle.put(worker)
+        self.builders: Builders | None = None
         self.lock, self.timer = threading.Lock(), threading.Timer(0, int)
         atexit.register(self.stop)
 
     def stop(self) -> None:
-        for worker in self.workers:
-            worker.stop()
+        if builders := self.builders:
+            self.builders = None
+            builders.close()
 
     def _stop_if_idle(self) -> None:
         with self.lock:
             self.stop()
 
-    def _in_worker(self, request: Sequence[Any]) -> Plan | str:
-        worker = self.idle.get()
-        try:
-            if not worker.is_running:
-                worker.call(_DEADLINE, warm_up, request[2])
-            return worker.call(_DEADLINE, _build, *request)
-        finally:
-            self.idle.put(worker)
-
-    def build(self, requests: Mapping[str, Sequence[Any]]) -> dict[str, Plan | str]:
+    def build(self, requests: Mapping[str, Sequence[Any]], target: Target) -> dict[str, Plan | str]:
         found: dict[str, Plan | str] = {}
         with self.lock, _progress(len(requests)) as advance:
-            if min(len(self.workers), len(requests)) < 2:
+            if min(spare_cores(), len(requests)) < 2:
                 for name, request in requests.items():
                     found[name] = _build(*request)
                     advance()
                 return found
             self.timer.cancel()
-            with ThreadPoolExecutor(len(self.workers)) as threads:
-                futures = {threads.submit(self._in_worker, request): name for name, request in requests.items()}
-                try:
-                    for future in as_completed(futures):
-                        found[futures[future]] = future.result()
-                        advance()
-                except BaseException:
-                    threads.shutdown(wait=False, cancel_futures=True)
-                    self.stop()
-                    raise
+            self.builders = builders = self.builders or Builders(target.name)
+            try:
+                submit = partial(builders.threads.submit, builders.call, _DEADLINE, _build)
+                futures = {submit(*request): name for name, request in requests.items()}
+                for future in as_completed(futures):
+                    found[futures[future]] = future.result()
+                    advance()
+            except BaseException:
+                self.stop()
+                raise
             self.timer = threading.Timer(_IDLE_SECONDS, self._stop_if_idle)
             self.timer.daemon = True
             self.timer.start()

@@ -1,10 +1,14 @@
-"""Build candidates in worker processes, one for each core."""
+"""Compile in worker processes, one for each spare core."""
 
 import os
+import sys
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from queue import LifoQueue
-from typing import Any
+from typing import Any, TypeVar
 
+from tilesched.autotune.measure.fork_server import DEADLINE, ForkServer
 from tilesched.autotune.measure.warm_up import warm_up
 from tilesched.autotune.measure.worker import Worker, WorkerLost
 from tilesched.codegen.build import make_plan
@@ -12,43 +16,50 @@ from tilesched.frontend.operator import Operator
 from tilesched.runtime.plan import Plan
 from tilesched.schedule.schedule import Schedule
 
-DEADLINE = 600  # seconds, for calls that run no candidate kernel
+T = TypeVar("T")
 _MOST = 64
 
 
+def spare_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores - 1, _MOST)
+
+
 class Builders:
-    """A pool of build workers. They start at once, since each takes seconds to import TVM."""
+    """A pool of build workers. On Linux they are forked from one process, which starts at once to load the compiler.
 
-    def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = [Worker() for _ in range(min(max(cores - 1, 1), _MOST))]
+    With a `target` it loads that target's cost model too, for workers that choose schedules.
+    """
+
+    def __init__(self, target: str | None = None) -> None:
+        self._server = ForkServer(partial(warm_up, target)) if sys.platform == "linux" else None
+        self._workers = [Worker(self._server.fork) if self._server else Worker() for _ in range(max(spare_cores(), 1))]
         self._idle: LifoQueue[Worker] = LifoQueue()
-        self.threads = ThreadPoolExecutor(len(self._workers))
         for worker in self._workers:
-            self.threads.submit(self._start, worker)
-
-    def _start(self, worker: Worker) -> None:
-        try:
-            worker.call(DEADLINE, warm_up)
-        finally:
             self._idle.put(worker)
+        self.threads = ThreadPoolExecutor(len(self._workers))
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
+        if self._server:
+            self._server.close()
         for worker in self._workers:
             worker.close()
 
-    def build(self, schedule: Schedule) -> Plan:
-        """A worker that dies may have been killed from outside, so its candidate is retried once."""
-        worker, request = self._idle.get(), (schedule.operator, schedule.target.name, schedule.trace.to_json())
+    def call(self, deadline: float, function: Callable[..., T], *arguments: Any) -> T:
+        """A worker that dies may have been killed from outside, so its call is retried once."""
+        worker = self._idle.get()
         try:
-            return worker.call(DEADLINE, _build, *request)
+            return worker.call(deadline, function, *arguments)
         except WorkerLost as lost:
             if lost.timed_out:
                 raise
-            return worker.call(DEADLINE, _build, *request)
+            return worker.call(deadline, function, *arguments)
         finally:
             self._idle.put(worker)
+
+    def build(self, schedule: Schedule) -> Plan:
+        return self.call(DEADLINE, _build, schedule.operator, schedule.target.name, schedule.trace.to_json())
 
     def submit(self, schedule: Schedule) -> Future[Plan]:
         return self.threads.submit(self.build, schedule)

@@ -1,20 +1,22 @@
 """Check and time candidates on one GPU, in a process that may be killed."""
 
-import threading
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import as_completed
-from contextlib import suppress
-from dataclasses import dataclass
+from concurrent.futures import Future, as_completed
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from tilesched.autotune.measure.build_pool import DEADLINE, Builders
+from tilesched.autotune.measure.build_pool import Builders
+from tilesched.autotune.measure.fork_server import DEADLINE
 from tilesched.autotune.measure.worker import Worker, WorkerLost
 from tilesched.autotune.validate.harness import Harness
+from tilesched.autotune.validate.helpers import Helpers, baseline_plan, comparer_plans
 from tilesched.autotune.validate.reference import roundoff
 from tilesched.errors import DeviceError, TileschedError, TuningError
 from tilesched.frontend.operator import Operator
+from tilesched.ir.signature import Values
 from tilesched.runtime import driver
 from tilesched.runtime.kernel import Kernel
 from tilesched.runtime.plan import Plan
@@ -29,6 +31,8 @@ class Outcome:
     """One of "ok", "invalid" (it did not build), "wrong", "timeout" and "crashed"."""
     seconds: float | None = None
     error: str | None = None
+    flaws: tuple[bool, int] = (False, 0)
+    """As `Variant.flaws`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,10 @@ class Problem:
     inputs: tuple[NDArray[Any] | None, ...] = ()
     checked_inputs: tuple[NDArray[Any] | None, ...] = ()
     """Those to check with, if they differ from the ones to time with."""
+
+    @property
+    def values(self) -> Values:
+        return self.operator.signature.named(self.scalars)
 
 
 class RunnerLost(Exception):
@@ -67,8 +75,9 @@ class Runner:
     def __init__(self, deadline: float = 20, device: int | None = None, builders: Builders | None = None) -> None:
         self.deadline, self.device = deadline, driver.current_device() if device is None else driver.device(device)
         self.builders, self._owns_builders = builders or Builders(), builders is None
-        self._measurer, self._preparing = Worker(), threading.Lock()
+        self._measurer = Worker()
         self._prepared: Problem | None = None
+        self._helping: tuple[Problem, Future[Plan | None], Future[dict[str, Plan]]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -81,17 +90,21 @@ class Runner:
     def build(self, schedule: Schedule) -> Plan:
         return self.builders.build(schedule)
 
-    def expect(self, problem: Problem) -> None:
-        """Start on the reference result, while the first candidates are still being chosen."""
-
-        def quietly() -> None:
-            with suppress(TileschedError):  # the first trial raises it again
-                self._prepare(problem)
-
-        threading.Thread(target=quietly, daemon=True).start()
+    def _helpers(self, problem: Problem) -> Callable[[], Helpers]:
+        """Start to build the kernels that checks need, unless that has been done. The result waits for them."""
+        if not self._helping or self._helping[0] is not problem:
+            submit, where = (
+                partial(self.builders.threads.submit, self.builders.call),
+                (problem.operator, problem.target),
+            )
+            baseline = submit(DEADLINE, baseline_plan, *where, problem.values)
+            self._helping = problem, baseline, submit(DEADLINE, comparer_plans, *where)
+        _, baseline, comparers = self._helping
+        return lambda: Helpers(baseline.result(), comparers.result())
 
     def run(self, problem: Problem, schedules: Sequence[Schedule]) -> Generator[tuple[int, Outcome], None, None]:
         """Yield each schedule's index and outcome, in order of completion."""
+        self._helpers(problem)  # ahead of the candidates, since the first trial waits for them
         builds = {self.builders.threads.submit(self.build, schedule): n for n, schedule in enumerate(schedules)}
         try:
             self._prepare(problem)
@@ -102,7 +115,8 @@ class Runner:
                 except (TileschedError, WorkerLost) as error:
                     yield n, Outcome("invalid", error=str(error))
                 else:
-                    yield n, self.trial(problem, plan, roundoff(problem.operator.program, schedules[n].program))
+                    outcome = self.trial(problem, plan, roundoff(problem.operator.program, schedules[n].program))
+                    yield n, replace(outcome, flaws=plan.variants[0].flaws)
         finally:
             for future in builds:
                 future.cancel()
@@ -117,21 +131,21 @@ class Runner:
         return None if isinstance(result, Outcome) else result
 
     def _prepare(self, problem: Problem) -> None:
-        with self._preparing:
-            for is_last in (False, True):
-                if self._prepared is problem and self._measurer.is_running:
-                    return
-                self._prepared = None
-                try:
-                    self._measurer.call(DEADLINE, _prepare, problem, self.device.ordinal)
-                    self._prepared = problem
-                except (WorkerLost, DeviceError) as error:
-                    self._measurer.stop()
-                    if is_last and not self._responds():
-                        raise RunnerLost(f"GPU {self.device.ordinal} does not respond: {error}") from None
-                    if is_last:
-                        name = problem.operator.name
-                        raise TuningError(f"The reference result of {name} could not be computed: {error}") from None
+        for is_last in (False, True):
+            if self._prepared is problem and self._measurer.is_running:
+                return
+            self._prepared, helpers = None, self._helpers(problem)
+            try:
+                self._measurer.call(DEADLINE, _prepare, problem, self.device.ordinal)
+                self._measurer.call(DEADLINE, _equip, helpers())
+                self._prepared = problem
+            except (WorkerLost, DeviceError) as error:
+                self._measurer.stop()
+                if is_last and not self._responds():
+                    raise RunnerLost(f"GPU {self.device.ordinal} does not respond: {error}") from None
+                if is_last:
+                    name = problem.operator.name
+                    raise TuningError(f"The reference result of {name} could not be computed: {error}") from None
 
     def _responds(self) -> bool:
         try:
@@ -157,7 +171,7 @@ class Runner:
         return Outcome("crashed", error=str(lost))
 
 
-# What the measuring worker runs
+# What the measuring worker runs. It compiles no operator, so it never loads TVM.
 
 _harness: list[Harness] = []
 
@@ -165,9 +179,12 @@ _harness: list[Harness] = []
 def _prepare(problem: Problem, device: int) -> None:
     driver.make_current(device)
     _harness.clear()  # before the next one takes its memory
-    values = problem.operator.signature.named(problem.scalars)
-    _harness.append(Harness(problem.operator, problem.target, values, problem.inputs, problem.checked_inputs))
+    _harness.append(Harness(problem.operator, problem.target, problem.values, problem.inputs, problem.checked_inputs))
     _harness[0].prepare()
+
+
+def _equip(helpers: Helpers) -> None:
+    _harness[0].equip(helpers)
 
 
 def _trial(plan: Plan, inner_roundoff: float) -> Outcome:

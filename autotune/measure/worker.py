@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -21,15 +21,41 @@ class WorkerLost(Exception):
         self.timed_out = timed_out
 
 
+class Process(Protocol):
+    """A process that runs `serve`, as `subprocess.Popen` shows one."""
+
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int | None: ...
+
+
+def spawn(main: Callable[[], None], stdin: int, stdout: int, **environment: str) -> subprocess.Popen[bytes]:
+    """Start an interpreter that calls `main`, in a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {main.__module__} import {main.__name__} as main; main()"],
+        stdin=stdin,
+        stdout=stdout,
+        env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
+        start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
+    )
+
+
+def _new_interpreter() -> Process:
+    return spawn(serve, subprocess.PIPE, subprocess.PIPE)
+
+
 class Worker:
-    """Runs module-level functions, one at a time.
+    """Runs module-level functions, one at a time, in a process that `start` makes.
 
     Unlike `multiprocessing`, it never imports the user's script, which therefore needs no main guard.
     """
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+    def __init__(self, start: Callable[[], Process] = _new_interpreter) -> None:
+        self._start, self._closed = start, False
+        self._process: Process | None = None
 
     @property
     def is_running(self) -> bool:
@@ -38,15 +64,8 @@ class Worker:
     def call(self, deadline: float, function: Callable[..., T], *arguments: Any) -> T:
         if self._closed:
             raise WorkerLost("the worker was closed", False)
-        if self._process is None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
-            )
-        process, overran = self._process, threading.Event()
+        self._process = process = self._process or self._start()
+        overran = threading.Event()
         assert process.stdin and process.stdout
 
         def kill() -> None:
@@ -62,7 +81,7 @@ class Worker:
             failed, result = pickle.load(process.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.stop()
-            reason = f"no answer in {deadline:g} s" if overran.is_set() else f"the worker died ({process.returncode})"
+            reason = f"no answer in {deadline:g} s" if overran.is_set() else f"the worker died ({process.wait()})"
             raise WorkerLost(reason, overran.is_set()) from None
         except BaseException:  # such as Ctrl-C; the answer that is still to come must not pass for the next one
             self.stop()

@@ -48,6 +48,10 @@ class Search:
     def admit(self, candidate: Candidate | None) -> Candidate | None:
         return candidate and self.known.setdefault(candidate.choices, candidate)
 
+    def continue_from(self, other: "Search") -> None:
+        """Take over what another search of the same rule has found. What that one proposed may be proposed again."""
+        self.space, self.known, self._asked = other.space, other.known | self.known, other._asked | self._asked
+
     def _try(self, preferred: Mapping[str, Any]) -> Candidate | None:
         if (key := repr(sorted(preferred.items()))) in self._asked or tuple(preferred.items()) in self.known:
             return None

@@ -100,7 +100,8 @@ class TaskScheduler:
     def _batch_seconds(self, task: TuningTask) -> float:
         """The seconds that a batch may take. A first batch must leave time for the other tasks and later rounds."""
         share = (self.budget.seconds or math.inf) * _FIRST_ROUND * self.runners / len(self.tasks)
-        return min(self._left_for_trials, math.inf if task.times else share)
+        is_first = task.is_opening or not task.times
+        return min(self._left_for_trials, share if is_first else math.inf)
 
     def _next(self, runner: RunnerLike, last: TuningTask | None) -> tuple[TuningTask, _Step] | None:
         with self.changed:
@@ -125,7 +126,12 @@ class TaskScheduler:
             return sorted(self.tasks, key=lambda task: (task is not last, task.running))
         return sorted(
             self.tasks,
-            key=lambda task: (task in self.started, -task.expected_gain * _AFFINITY ** (task is last), -task.weight),
+            key=lambda task: (
+                not (task is last and task.is_opening),
+                task in self.started,
+                -task.expected_gain * _AFFINITY ** (task is last),
+                -task.weight,
+            ),
         )
 
     def _step_of(self, task: TuningTask, runner: RunnerLike) -> _Step | None:
@@ -134,15 +140,16 @@ class TaskScheduler:
             if is_late and not task.known:
                 task.close()
                 return None
-            if not task.known and (expect := getattr(runner, "expect", None)):
-                expect(task.problem)
             task.history = self.history[-MOST_SAMPLES:]
             self.started.add(task)
+            if batch := task.opening(self.budget):
+                return partial(self._measure, task, batch, math.inf)
         wanted = task.wanted(self.budget)
-        if wanted and not is_late:
-            sharing = self.runners / sum(not other.is_done for other in self.tasks)
-            if batch := task.next_batch(math.ceil(min(wanted / max(sharing, 1), _BATCH))):
-                return partial(self._measure, task, batch)
+        if wanted and (task.is_opening or not is_late):  # the untuned choice is tried even if time has run out
+            sharing, seconds = self.runners / sum(not other.is_done for other in self.tasks), self._batch_seconds(task)
+            most = 1 if is_late else _BATCH - task.is_opening
+            if batch := task.next_batch(math.ceil(min(wanted / max(sharing, 1), most))):
+                return partial(self._measure, task, batch, min(seconds, self._left_for_trials))
         if task.running or task in self.comparing:
             return None
         finalists = task.finalists() if task.trial_times or task.times or not is_late else []
@@ -152,10 +159,11 @@ class TaskScheduler:
         task.close()
         return None
 
-    def _measure(self, task: TuningTask, batch: list[tuple[Candidate, float]], runner: RunnerLike) -> None:
+    def _measure(
+        self, task: TuningTask, batch: list[tuple[Candidate, float]], seconds: float, runner: RunnerLike
+    ) -> None:
         left, found = dict(batch), getattr(runner, "versions", None) or versions()
-        with self.changed:
-            until = time.monotonic() + self._batch_seconds(task)
+        until = time.monotonic() + seconds
         try:
             with closing(runner.run(task.problem, [candidate.schedule for candidate in left])) as outcomes:
                 for n, outcome in outcomes:
@@ -166,7 +174,8 @@ class TaskScheduler:
                         task.note(candidate, record)
                         if outcome.seconds:
                             self.history.append(Sample(task, candidate.profiles, outcome.seconds))
-                        if self.fatal or (time.monotonic() >= until and task.times):
+                        is_late = time.monotonic() >= until and task.times and not any(map(task.is_untuned, left))
+                        if self.fatal or is_late:
                             break
         finally:
             with self.changed:

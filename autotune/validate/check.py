@@ -7,6 +7,7 @@ from typing import Any
 
 from tilesched.autotune.validate.bundle import allowed_roundoff, replayed
 from tilesched.autotune.validate.harness import Harness
+from tilesched.autotune.validate.helpers import Helpers
 from tilesched.autotune.validate.inputs import Sizes, check_array, given_inputs, random_inputs, size_points
 from tilesched.autotune.validate.reference import Mismatch, Reference, box_from
 from tilesched.errors import ArgumentError, CheckError, DeviceError
@@ -87,7 +88,7 @@ def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
         schedule = kernel.schedule if kernel.schedule and not variant.sizes else replayed(operator, target, variant)
         inner = allowed_roundoff(operator, schedule)
         if runs_here(target):
-            harness = Harness(operator, target, values, inputs)
+            (harness := Harness(operator, target, values, inputs)).equip(Helpers.of(operator, target, values))
             reference, mismatch = harness.reference, harness.verify(kernel, inner)
             everywhere &= harness.baseline is not None and not harness.partly_compared
         elif schedule is None:
@@ -130,7 +131,10 @@ def _blame(schedule: Schedule | None, reference: Reference, mismatch: Mismatch, 
 
 
 def benchmark(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> float:
-    """The seconds that one call takes on the GPU: the median of CUDA-graph replays, with a cold L2 cache."""
+    """The seconds that one call takes on the GPU, after another kernel and with a cold L2 cache.
+
+    It is the median of CUDA-graph replays.
+    """
     operator = _operator_of(kernel)
     values, *others = _points(kernel, inputs, sizes, None)
     if others:

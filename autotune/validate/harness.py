@@ -2,48 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilesched.autotune.validate.bundle import excessive_scratch
-from tilesched.autotune.validate.inputs import random_inputs
+from tilesched.autotune.validate.helpers import Helpers
+from tilesched.autotune.validate.inputs import Repeated, drawn_inputs, on_host
 from tilesched.autotune.validate.reference import Mismatch, Reference, box_from
-from tilesched.codegen.build import make_plan
+from tilesched.autotune.validate.spacer import spaced_times
 from tilesched.frontend.operator import Operator
-from tilesched.ir.evaluate import evaluate
-from tilesched.ir.expr import product
-from tilesched.ir.rewrite import loads
 from tilesched.ir.signature import Tensor, Values
 from tilesched.runtime import driver
 from tilesched.runtime.kernel import Kernel
 from tilesched.runtime.memory import DeviceArray
-from tilesched.runtime.timing import Stopwatch, Work
-from tilesched.schedule.plain import schedule_plainly
-from tilesched.schedule.schedule import Schedule
-from tilesched.schedules.ops.difference import NOWHERE, first_difference
+from tilesched.runtime.timing import Work
 
-_MOST_PLAIN_POINTS = 1e12  # about a second of the plain schedule
 _USUAL_COPIES, _MEMORY_SHARE = 16, 40
 _MOST_COPIES = 32
 _MOST_FALSE_MISMATCHES = 16
 
 
-def _plain_kernel(operator: Operator, target: str) -> Kernel:
-    schedule_plainly(schedule := Schedule(operator, target))
-    return Kernel(make_plan(schedule))
-
-
-@cache
-def _comparer(dtype: str, target: str) -> Kernel:
-    return _plain_kernel(first_difference(dtype), target)
-
-
-@cache
-def _stopwatch(device: int) -> Stopwatch:
-    return Stopwatch()
+def _on_device(drawn: NDArray[Any] | Repeated) -> DeviceArray:
+    return DeviceArray.repeating(drawn.pool, drawn.shape) if isinstance(drawn, Repeated) else DeviceArray.of(drawn)
 
 
 def copies_to_rotate(total_bytes: int) -> int:
@@ -57,7 +40,7 @@ def copies_to_rotate(total_bytes: int) -> int:
 class Harness:
     """Checks and times kernels of one operator at one size, on copies of `inputs`, and random ones for the rest.
 
-    With `checked_inputs`, it checks with those instead.
+    With `checked_inputs`, it checks with those instead. Checking needs a call of `equip` first.
     """
 
     def __init__(
@@ -72,6 +55,9 @@ class Harness:
         self.given_for_checking = checked_inputs or inputs
         self.scalars = {variable.name: value for variable, value in values.items()}
         self.device = driver.current_device()
+        self.baseline: list[DeviceArray] | None = None
+        """The whole result by the plain schedule, unless that costs too much."""
+        self._comparers: dict[str, Kernel] = {}
         self.partly_compared = False
         """Whether comparison with the baseline kernel stopped after too many false mismatches."""
 
@@ -96,36 +82,31 @@ class Harness:
         return outputs
 
     def prepare(self) -> None:
-        """Do now all that does not depend on the kernel, so that a deadline measures the kernel alone."""
+        """Do now what needs no compiled kernel, so that a deadline measures the kernel alone."""
         for tensor in self.operator.signature.outputs:
             self.reference.tolerance(tensor, 0)
-            _comparer(tensor.dtype, self.target)
-        _ = self.baseline, self._timed
+        _ = self._checked, self._timed
 
     # Checking
 
     @cached_property
+    def _drawn(self) -> list[NDArray[Any] | Repeated]:
+        return drawn_inputs(self.operator.program, self.values, True, given=self.given_for_checking)
+
+    @cached_property
     def reference(self) -> Reference:
-        program = self.operator.program
-        return Reference(program, random_inputs(program, self.values, True, given=self.given_for_checking), self.values)
+        return Reference(self.operator.program, [*map(on_host, self._drawn)], self.values)
 
     @cached_property
     def _checked(self) -> tuple[list[DeviceArray], list[DeviceArray]]:
-        inputs = [DeviceArray.of(array) for array in self.reference.inputs]
+        inputs = [*map(_on_device, self._drawn)]
         return inputs, self._outputs(inputs)
 
-    @cached_property
-    def baseline(self) -> list[DeviceArray] | None:
-        """The whole result by the plain schedule, which shares no tile, pipeline or instruction with a fast one."""
-        extents = [product(axis.size for axis in op.axes) for op in self.operator.program.operations.values()]
-        if any(loads(e) or not e.variables <= self.values.keys() for e in extents):
-            extents = []  # they depend on the data
-        if sum(evaluate(e, self.values) for e in extents) > _MOST_PLAIN_POINTS:
-            return None
-        kernel = _plain_kernel(self.operator, self.target)
-        if excessive_scratch(kernel.plan.variants[0], self.values, self.device):
-            return None
-        return self._call(kernel, self._checked[0], self._outputs(self._checked[0]))
+    def equip(self, helpers: Helpers) -> None:
+        """Take the kernels that a check needs, and compute the baseline."""
+        self._comparers = {dtype: Kernel(plan) for dtype, plan in helpers.comparers.items()}
+        if helpers.baseline and not excessive_scratch(helpers.baseline.variants[0], self.values, self.device):
+            self.baseline = self._call(Kernel(helpers.baseline), self._checked[0], self._outputs(self._checked[0]))
 
     def verify(self, kernel: Kernel, inner_roundoff: float) -> Mismatch | None:
         """The first wrong element: in tiles against float64, and everywhere against the baseline."""
@@ -149,12 +130,8 @@ class Harness:
         start = 0
         for _ in range(_MOST_FALSE_MISMATCHES):
             scalars = {"relative": 2 * relative, "absolute": absolute} if relative else {}
-            first = int(
-                _comparer(tensor.dtype, self.target)(found.flat(), baseline.flat(), start=start, **scalars)
-                .numpy()
-                .min()
-            )
-            if first == NOWHERE:
+            firsts = self._comparers[tensor.dtype](found.flat(), baseline.flat(), start=start, **scalars)
+            if (first := int(firsts.numpy().min())) >= math.prod(found.shape):
                 return None
             box = box_from([int(i) for i in np.unravel_index(first, found.shape)], found.shape)
             if mismatch := self.reference.compare(tensor, box, found.numpy(box), inner_roundoff):
@@ -167,14 +144,14 @@ class Harness:
 
     @cached_property
     def _timed(self) -> list[tuple[list[DeviceArray], list[DeviceArray]]]:
-        host = random_inputs(self.operator.program, self.values, False, given=self.given)
-        outputs = self._outputs(inputs := [DeviceArray.of(array) for array in host])
+        inputs = [*map(_on_device, drawn_inputs(self.operator.program, self.values, False, given=self.given))]
+        outputs = self._outputs(inputs)
         count = copies_to_rotate(sum({id(array): array.nbytes for array in (*inputs, *outputs)}.values()))
         copies = ([array.copy() for array in inputs] for _ in range(count - 1))
         return [(inputs, outputs), *((own, self._outputs(own)) for own in copies)]
 
     def time(self, kernels: Sequence[Kernel], rounds: int, seconds: float) -> list[float]:
-        """Each kernel's time per call, in seconds."""
+        """Each kernel's time per call, in seconds, with another kernel between the calls."""
         sets = self._timed
 
         def work(kernel: Kernel) -> Work:
@@ -184,5 +161,4 @@ class Harness:
 
             return enqueue
 
-        with driver.using(self.device.ordinal):
-            return _stopwatch(self.device.ordinal).compare([work(kernel) for kernel in kernels], rounds, seconds)
+        return spaced_times([*map(work, kernels)], self.device.ordinal, self.target, rounds, seconds)

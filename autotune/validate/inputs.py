@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations, product, zip_longest
 from typing import Any
 
@@ -58,9 +59,28 @@ def size_points(signature: Signature, sizes: Sizes | None, default: int | None =
     return [{variable.name: value for variable, value in point.items()} for point in points]
 
 
+@dataclass(frozen=True)
+class Repeated:
+    """An array whose elements, in row-major order, are `pool` over and over."""
+
+    pool: NDArray[Any]
+    shape: tuple[int, ...]
+
+
+def on_host(drawn: NDArray[Any] | Repeated) -> NDArray[Any]:
+    return np.resize(drawn.pool, drawn.shape) if isinstance(drawn, Repeated) else drawn
+
+
 def random_inputs(
     program: Program, values: Values, coarse: bool, seed: int = 0, given: Sequence[NDArray[Any] | None] | None = None
 ) -> list[NDArray[Any]]:
+    """`drawn_inputs`, as arrays on the host."""
+    return [*map(on_host, drawn_inputs(program, values, coarse, seed, given))]
+
+
+def drawn_inputs(
+    program: Program, values: Values, coarse: bool, seed: int = 0, given: Sequence[NDArray[Any] | None] | None = None
+) -> list[NDArray[Any] | Repeated]:
     """Normal floats, scales near 1, and small integers that are in range where they are used as indices.
 
     They replace the inputs that are not `given`.
@@ -73,7 +93,7 @@ def random_inputs(
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a discontinuous epilogue,
     such as a comparison, then agrees in every schedule. They draw less power, so never time them.
     """
-    rng, arrays, decaying = np.random.default_rng(seed), [], decay_inputs(program)
+    rng, arrays, decaying = np.random.default_rng(seed), list[NDArray[Any] | Repeated](), decay_inputs(program)
     for tensor, own in zip_longest(program.signature.inputs, given or ()):
         if own is not None:
             arrays.append(own)
@@ -85,14 +105,14 @@ def random_inputs(
         count = min(math.prod(shape), _POOL)
         pool: NDArray[Any]
         if any((x := sparsity_of(op)) and x.metadata.buffer == tensor.name for op in program.readers(tensor.name)):
-            arrays.append(np.resize(_positions(rng, count, tensor.dtype), shape))
+            arrays.append(Repeated(_positions(rng, count, tensor.dtype), shape))
             continue
         if (index_inputs := random_index_inputs(program, tensor.name, values, coarse, rng)) is not None:
             arrays.append(index_inputs.astype(numpy_type(tensor.dtype)))
             continue
         if _holds_fields(program, tensor.name):
             words = rng.integers(*integer_range(tensor.dtype), count, tensor.dtype, endpoint=True)
-            arrays.append(np.resize(words, shape))
+            arrays.append(Repeated(words, shape))
             continue
         if tensor.dtype == "float8_e8m0fnu":  # scales, which are powers of two
             pool = 2.0 ** rng.integers(-1, 2, count)
@@ -103,8 +123,9 @@ def random_inputs(
             pool = np.abs(pool) if is_unsigned_scale(program, tensor.name) else pool
         else:
             pool = rng.integers(0, _integer_bound(program, tensor.name, values), count)
-        array = np.resize(pool.astype(numpy_type(tensor.dtype)), shape)
-        arrays.append(np.sort(array) if is_integer(tensor.dtype) and size_of(tensor.dtype) >= 4 and shape else array)
+        array = Repeated(pool.astype(numpy_type(tensor.dtype)), shape)
+        ascends = is_integer(tensor.dtype) and size_of(tensor.dtype) >= 4 and shape
+        arrays.append(np.sort(on_host(array)) if ascends else array)
     return arrays
 
 

@@ -12,7 +12,10 @@ _PIECES = 1 << 15
 
 
 def first_difference(dtype: str) -> Operator:
-    """Compare the flat arrays `found` and `expected` from `start` on. The output's minimum is the first mismatch."""
+    """Compare the flat arrays `found` and `expected` from `start` on.
+
+    The output's minimum is the index of the first mismatch, or `NOWHERE`, which is past the end of any array.
+    """
     count, start = te.var("count", "int64"), te.var("start", "int64")
     relative, absolute = te.var("relative", "float32"), te.var("absolute", "float32")
     found, expected = (te.placeholder((count,), dtype, name) for name in ("found", "expected"))

@@ -30,8 +30,8 @@ def searched(monkeypatch):
     names, shortlist = [], predict.shortlist
     monkeypatch.setattr(graph, "cut", cut_at_reductions)
     monkeypatch.setattr(predict, "shortlist", lambda op, *args: names.append(op.name) or shortlist(op, *args))
-    for module in (predict, "tilesched.autotune.search.task"):
-        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.FIRST_EFFORT", 100)
+    for module in ("untuned", "task"):
+        monkeypatch.setattr(f"tilesched.autotune.search.{module}.FIRST_EFFORT", 100)
     return names
 
 

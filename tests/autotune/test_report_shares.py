@@ -11,6 +11,8 @@ from tests.autotune.test_report import cells, doubling, render, trial, words  # 
 from tests.support import stand_ins
 from tests.support.checkout import ROOT
 from tests.support.stand_ins import StandIn, narrow_rule
+from tilesched.arch.target import find_target
+from tilesched.autotune.api.predict import predict
 from tilesched.autotune.cli import log_commands
 from tilesched.autotune.log import Use, append, current, merge, read_all, read_log, read_uses
 from tilesched.autotune.report.roofline import flop_rate, roofline
@@ -113,9 +115,9 @@ def test_tuning_logs_names_counts_and_one_first_choice_which_best_and_merge_carr
     log = tmp_path / "log"
     monkeypatch.setattr(Workload, "declare", lambda _: stand_ins.doubling())
     assert tuned(4, q=32, k=8) == [("q", 32), ("k", 8)]
-    first = min(read_log(log)[:4], key=lambda record: record.predicted_seconds)
+    untuned = predict(stand_ins.doubling(), find_target("sm_90a"), narrow_rule, {})[0].schedule.trace.to_json()
     assert tuned(6, q=32, k=8) == [("q", 32), ("k", 8)] and len(read_uses(log)) == 2
-    assert [record for record in read_log(log) if record.first_choice and not record.final] == [first]
+    assert [record.trace for record in read_log(log) if record.first_choice] == [untuned] * 2  # a finalist each time
     assert tuned(6, qk=40) == [("qk", 40)]
     for _ in range(2):
         log_commands.best(Namespace(logs=[log], output=tmp_path / "best"))

@@ -85,7 +85,8 @@ def test_a_run_with_every_kind_of_fault_ends_with_the_right_winner(kernel, tmp_p
                 self._prepare(problem)
                 self.killed = True
                 for worker in (self._measurer, *self.builders._workers):
-                    worker._process.kill()
+                    if worker.is_running:
+                        worker._process.kill()
             return super()._on_device(problem, deadline, function, *arguments)
 
     with Faulty(deadline=4) as runner:

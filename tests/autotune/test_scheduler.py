@@ -12,11 +12,12 @@ import pytest
 
 import tilesched as ts
 from tests.support.stand_ins import StandIn, doubling, narrow_rule, rule
-from tilesched.autotune.api import predict
+from tilesched.arch.target import find_target
+from tilesched.autotune.api.predict import predict, shortlist
 from tilesched.autotune.api.tune import tune_all
 from tilesched.autotune.log import read_log
 from tilesched.autotune.measure.runner import Outcome, RunnerLost
-from tilesched.autotune.search import evolution, scheduler, task
+from tilesched.autotune.search import evolution, scheduler, task, untuned
 from tilesched.autotune.workloads import Workload
 
 BEST = {"rows": 6, "columns": 1024}
@@ -24,7 +25,7 @@ BEST = {"rows": 6, "columns": 1024}
 
 @pytest.fixture(autouse=True)
 def brief_searches(monkeypatch):
-    for module, name in ((task, "FIRST_EFFORT"), (task, "_LATER_EFFORT"), (predict, "FIRST_EFFORT")):
+    for module, name in ((task, "FIRST_EFFORT"), (task, "_LATER_EFFORT"), (untuned, "FIRST_EFFORT")):
         monkeypatch.setattr(module, name, 100)
 
 
@@ -70,7 +71,7 @@ def test_every_device_gets_trials_and_one_compares_the_finalists():
     row = tuned(runners, 32, rule=rule)
     assert all(runner.seen for runner in runners)
     assert len(seen_by(runners)) == len(set(seen_by(runners))) == row.trials == 32
-    assert [count for runner in runners for count in runner.compared] == [8] and row.best.final
+    assert [count for runner in runners for count in runner.compared] == [8 + 1] and row.best.final  # and the untuned
 
 
 @pytest.mark.parametrize("lost", [[0], range(1, 8)])
@@ -234,7 +235,7 @@ def history(tmp_path_factory):
 
 def predicted(log, lines):
     log.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    with patch.object(predict, "FIRST_EFFORT", evolution.FIRST_EFFORT):  # a brief search decides by chance
+    with patch.object(untuned, "FIRST_EFFORT", evolution.FIRST_EFFORT):  # a brief search decides by chance
         row = tuned(None, 0, log, rule)
     return StandIn.seconds(SimpleNamespace(trace=row.best)), row
 
@@ -278,3 +279,52 @@ def test_inputs_reach_the_device_and_bad_ones_are_refused():
 def test_bad_options_are_refused(tune, bad):
     with pytest.raises(ts.ArgumentError, match=f"{next(iter(bad))} must"):
         tune(doubling(), "sm_90a", log=None, **{"runner": StandIn(), "rule": narrow_rule, "trials": 1} | bad)
+
+
+def untuned_choices(own_rule=rule):
+    return tuple(dict(predict(doubling(), find_target("sm_90a"), own_rule, {})[0].choices).values())
+
+
+def test_the_default_is_measured_while_the_first_search_runs(monkeypatch):
+    measured, ranking_of = threading.Event(), task.ranking_of
+    monkeypatch.setattr(task, "ranking_of", lambda search: measured.wait(60) and ranking_of(search))
+    tuned(runner := StandIn(), 20, rule=rule, observe=lambda _: measured.set())
+    assert runner.seen[0] == (1, 32) and len(set(runner.seen)) == 20
+
+
+@pytest.mark.parametrize("trials, seed, seconds", [(1, 0, None), (2, 5, None), (40, 1, None), (None, 0, 0.5)])
+def test_tuning_never_ends_slower_than_the_untuned_schedule(monkeypatch, trials, seed, seconds):
+    """Here it looks the slowest as a single trial, and is the fastest under sustained load."""
+    expected = untuned_choices()
+
+    class Misleading(Clocked):
+        def seconds(self, schedule):
+            return 1 if tuple(schedule.trace.choices.values()) == expected else 1e-4
+
+        def compare(self, problem, schedules):
+            return [1e-8 / self.seconds(schedule) for schedule in schedules]
+
+    best = tuned(Misleading(monkeypatch), trials, rule=rule, seed=seed, seconds=seconds).best
+    assert tuple(best.choices.values()) == expected and best.first_choice
+
+
+def test_the_untuned_schedule_is_the_first_that_does_not_spill():
+    ranking = [tuple(dict(c.choices).values()) for c, _ in shortlist(doubling(), find_target("sm_90a"), rule, {})]
+
+    class Spilling(StandIn):
+        def run(self, problem, schedules):
+            for n, outcome in super().run(problem, schedules):
+                yield n, replace(outcome, flaws=(False, 8 * (self.seen[-1] == ranking[0])))
+
+    tuned(Spilling(), 20, rule=rule, observe=(records := []).append)
+    assert {tuple(record.choices.values()) for record in records if record.first_choice} == {ranking[1]}
+
+
+def test_a_run_that_was_interrupted_after_the_default_goes_on_with_the_untuned_schedule(tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tuned(StandIn(), 4, tmp_path / "log", rule, observe=interrupt)
+    tuned(runner := StandIn(), 4, tmp_path / "log", rule)
+    assert runner.seen[0] == untuned_choices() != (1, 32) and len(runner.seen) == 3

@@ -1,6 +1,7 @@
 """The backend as users call it: its options, its caches, bundles, and `explain`."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -128,14 +129,14 @@ def test_a_later_process_serves_from_a_bundle_without_a_compiler(tmp_path, monke
 
 @pytest.mark.slow
 def test_kernels_build_in_worker_processes(monkeypatch):
-    monkeypatch.setattr(building.os, "sched_getaffinity", lambda _: range(3))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
     monkeypatch.setattr(building, "_POOL", pool := building._Pool())
 
     def model(x, weight):
         return x.softmax(1).sort().values.cumsum(0) * weight
 
     assert_agrees(torch.compile(model, backend=backend, options=INTERPRET)(*(inputs := arguments())), model(*inputs))
-    assert all(worker.is_running for worker in pool.workers)
+    assert all(worker.is_running for worker in pool.builders._workers)
     pool.stop()
 
 

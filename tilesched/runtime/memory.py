@@ -107,6 +107,19 @@ class DeviceArray:
             result._call("cuStreamSynchronize", 0)
         return result
 
+    @classmethod
+    def repeating(cls, pool: NDArray[Any], shape: tuple[int, ...]) -> "DeviceArray":
+        """As `of(numpy.resize(pool, shape))`, but only the one-dimensional `pool` is uploaded."""
+        result = cls(shape, pool.dtype.name)
+        period = cls.of(np.tile(pool, packed_group(result.dtype)) if is_packed(result.dtype) else pool)
+        filled, source, available = 0, period.pointer, period.nbytes
+        while count := min(available, result.nbytes - filled):  # each copy after the first doubles what is there
+            result._call("cuMemcpyDtoD", result.pointer + filled, source, count)
+            filled = available = filled + count
+            source = result.pointer
+        result._call("cuStreamSynchronize", 0)
+        return result
+
     def _call(self, function: str, *arguments: Any) -> Any:
         with driver.using(self.device):
             return driver.call(function, *arguments)

@@ -121,6 +121,11 @@ class Variant:
         """The most shared memory that a block of any of its launches needs."""
         return max((launch.shared_bytes for launch in self.launches), default=0)
 
+    @property
+    def flaws(self) -> tuple[bool, int]:
+        """Whether ptxas has warned of a loss of speed, as from serialised wgmma, and the bytes of registers spilled."""
+        return any(x.startswith("ptxas") for x in self.warnings), sum(x.spilled_bytes for x in self.launches)
+
     @cached_property
     def arena(self) -> Arena:
         """Where the workspaces lie. Each is live from the first launch that is given it to the last."""

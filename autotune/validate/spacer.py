@@ -1,0 +1,38 @@
+"""Time kernels as a model runs them: with another kernel between the calls.
+
+Back to back, programmatic dependent launch hides a call's prologue in the tail of its own previous call, and a
+schedule that leaves SMs or shared memory free gains most from that. After a kernel of another library it does not.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from tilesched.codegen import nvrtc
+from tilesched.runtime import driver
+from tilesched.runtime.timing import Stopwatch, Work
+
+SOURCE = 'extern "C" __global__ void spacer() {}'
+_THREADS = 128
+_LEAST_SHARE = 0.05  # of a call with its spacer, so that noise cannot leave the shortest kernels without a time
+
+
+@cache
+def _on(device: int, target: str) -> tuple[Stopwatch, Any]:
+    module = driver.call("cuModuleLoadData", nvrtc.assemble(SOURCE, target).cubin)
+    return Stopwatch(), driver.call("cuModuleGetFunction", module, b"spacer")
+
+
+def spaced_times(works: Sequence[Work], device: int, target: str, rounds: int, seconds: float) -> list[float]:
+    """As `Stopwatch.compare`, with an empty kernel after each call. Its time, in a graph of itself, is subtracted."""
+
+    def spacer(number: int, stream: int) -> None:
+        driver.call("cuLaunchKernel", function, 1, 1, 1, _THREADS, 1, 1, 0, stream, 0, 0)
+
+    def spaced(work: Work) -> Work:
+        return lambda number, stream: (work(number, stream), spacer(number, stream))
+
+    with driver.using(device):
+        stopwatch, function = _on(device, target)
+        alone, *times = stopwatch.compare([spacer, *map(spaced, works)], rounds, seconds)
+    return [max(time - alone, time * _LEAST_SHARE) for time in times]
