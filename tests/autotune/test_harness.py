@@ -1,0 +1,56 @@
+"""Checking and timing, on a stand-in GPU."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.stand_ins import doubling
+from tests.support.timed_driver import INSTALL, KERNEL, Timed
+from tilesched.autotune.measure.runner import Problem, Runner
+from tilesched.autotune.validate.harness import Harness
+from tilesched.autotune.validate.inputs import random_inputs
+from tilesched.codegen.build import completed
+from tilesched.ir.dtypes import numpy_type
+from tilesched.runtime.memory import DeviceArray
+from tilesched.schedule.schedule import Schedule
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    yield Timed(monkeypatch)
+    gc.collect(0)  # so that no address of the stand-in reaches a real driver
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "float4_e2m1fn", "float6_e2m3fn"])
+@pytest.mark.parametrize("period, shape", [(13, (50, 12)), (13, (2, 4)), (8, (8, 8)), (1, (4,)), (0, (0, 4))])
+def test_a_pool_is_repeated_on_the_device_as_on_the_host(gpu, dtype, period, shape):
+    pool = (np.arange(period) % 5).astype(numpy_type(dtype))
+    assert np.array_equal(DeviceArray.repeating(pool, shape).numpy(), np.resize(pool, shape))
+
+
+def test_only_the_pools_of_large_inputs_are_uploaded(gpu):
+    (harness := Harness(operator := doubling(1024), "sm_90a", {})).prepare()
+    assert gpu.counts["bytes uploaded"] == 2 * 4 * 1_000_003
+    for (on_device,), coarse in ((harness._checked[0], True), (harness._timed[-1][0], False)):
+        assert np.array_equal(on_device.numpy(), *random_inputs(operator.program, {}, coarse))
+
+
+def test_a_call_is_timed_after_another_kernel_and_without_that_ones_time(gpu):
+    kernel = gpu.kernel(type("Plan", (), {"name": "Y"}))
+    assert Harness(doubling(8), "sm_90a", {}).time([kernel], 3, 0.002) == [pytest.approx(KERNEL)]
+
+
+@pytest.mark.slow
+def test_the_measuring_worker_checks_and_times_without_tvm(gpu):
+    problem = Problem(operator := doubling(200), "sm_90a", {})
+    schedule = completed(Schedule(operator, "sm_90a"))
+    with Runner() as runner:
+        runner._measurer.call(60, exec, INSTALL, {})
+        ((_, outcome),) = runner.run(problem, [schedule])
+        assert (outcome.status, outcome.seconds) == ("ok", pytest.approx(KERNEL))
+        wrong = runner.trial(problem, replace(runner.build(schedule), name="wrong"), 2**-14)
+        assert wrong.status == "wrong" and wrong.error.startswith("Y[5, 2000] is")
+        assert runner.compare(problem, [schedule] * 2) == pytest.approx([KERNEL] * 2)
+        assert not runner._measurer.call(60, eval, "'tvm' in __import__('sys').modules")
