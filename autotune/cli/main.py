@@ -100,6 +100,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _load_compiler(args: argparse.Namespace) -> None:
+    from tilesched.autotune.measure.build_pool import load_compiler_early
+    from tilesched.autotune.measure.warm_up import import_tvm_without_torch
+    from tilesched.runtime import driver
+
+    if args.function == "tune" and args.trials != 0 and args.scheduler is None and driver.has_gpu():
+        load_compiler_early()
+    import_tvm_without_torch()
+
+
 def _run(words: list[str]) -> None:
     args, rest = _parser().parse_known_args(words)
     if args.takes_operator:
@@ -117,6 +127,8 @@ def _run(words: list[str]) -> None:
         args.function = "describe"
     if args.module not in ("serving", "export"):
         require_full_install()
+    if args.module == "commands":
+        _load_compiler(args)
     getattr(import_module(f"tilesched.autotune.cli.{args.module}"), args.function)(args)
 
 

@@ -18,6 +18,14 @@ from tilesched.schedule.schedule import Schedule
 
 T = TypeVar("T")
 _MOST = 64
+_FORKS = sys.platform == "linux"
+_early: list[ForkServer] = []
+
+
+def load_compiler_early() -> None:
+    """Start the process that the next `Builders()` forks from, so that it loads TVM while this one does."""
+    if _FORKS and not _early:
+        _early.append(ForkServer(warm_up))
 
 
 def spare_cores() -> int:
@@ -32,7 +40,9 @@ class Builders:
     """
 
     def __init__(self, target: str | None = None) -> None:
-        self._server = ForkServer(partial(warm_up, target)) if sys.platform == "linux" else None
+        self._server = None
+        if _FORKS:
+            self._server = _early.pop() if _early and not target else ForkServer(partial(warm_up, target))
         self._workers = [Worker(self._server.fork) if self._server else Worker() for _ in range(max(spare_cores(), 1))]
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._workers:

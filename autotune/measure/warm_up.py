@@ -1,4 +1,7 @@
-"""Pay a process's one-time costs of compiling before its first operator arrives."""
+"""Pay a process's one-time costs of compiling before its first operator arrives.
+
+This is for processes of our own, and never a user's: TVM afterwards takes PyTorch not to be installed.
+"""
 
 import importlib
 import sys
@@ -8,12 +11,11 @@ from tilesched.codegen.collection import rare_collections
 
 
 def warm_up(target: str | None = None) -> None:
-    """Load TVM and NVRTC and, with a `target`, the search and its cost model.
-
-    Call it first in a worker process, and never in a user's: TVM then takes PyTorch not to be installed.
-    """
+    """Load TVM, NVRTC and the compiler and, with a `target`, the search and its cost model."""
     with rare_collections():
-        _import_tvm_without_torch()
+        import_tvm_without_torch()
+        for module in ("codegen.tirx", "autotune.measure.build_pool", "schedules.ops.difference"):
+            importlib.import_module(f"tilesched.{module}")
         nvrtc.version()
         if target:
             from tilesched.autotune.cost_model.boosted import prior_of
@@ -23,12 +25,13 @@ def warm_up(target: str | None = None) -> None:
             prior_of(resolve_target(target))
 
 
-def _import_tvm_without_torch() -> None:
+def import_tvm_without_torch() -> None:
     """TVM imports PyTorch if it can, only to exchange tensors with it. That doubles the time of its own import."""
     if is_hidden := "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        importlib.import_module("tilesched.codegen.tirx")
+        with rare_collections():
+            importlib.import_module("tvm")
     finally:
         if is_hidden:
             del sys.modules["torch"]
