@@ -25,7 +25,7 @@ setup(
         "tilesched": ["py.typed"],
         "tilesched.arch": ["evidence.json"],
         "tilesched.runtime.c_export": ["parts/*.[ch]"],
-        "tilesched.autotune.cost_model": ["*.csv"],
+        "tilesched.autotune.cost_model": ["*.csv.gz"],
     },
     install_requires=[
         "apache-tvm==0.27.0.post1",

@@ -1,26 +1,32 @@
-"""Replay the sweeps as searches, to see what each part of the cost model adds. Needs no GPU."""
+"""Replay measurements as searches, to see what each part of the cost model adds. Needs no GPU."""
 
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from benchmarks.collect import SWEEPS, WORKLOADS, written_again
+import numpy as np
+
+from benchmarks.tuner import SWEEPS, WORKLOADS
+from benchmarks.tuner.kernels import parts_of, workload_of, written_again
 from tilesched.arch.target import find_target
-from tilesched.autotune.cost_model.boosted import CostModel, prior_of
+from tilesched.autotune.cost_model.boosted import CostModel, Prior, prior_of
 from tilesched.autotune.cost_model.candidate import Candidate
-from tilesched.autotune.cost_model.dataset import read_table
-from tilesched.autotune.search.space import Space
+from tilesched.autotune.cost_model.dataset import Measurement, read_table, shipped
 from tilesched.autotune.workloads import Workload, read_workloads
 
+TARGET = find_target("sm_90a")
 TRIALS, BATCH, SHUFFLES = (1, 2, 4, 8, 16, 32, 64), 16, 200
 Sweep = dict[Candidate, float]
 
 
-def sweep_of(workload: Workload) -> Sweep:
-    """The measured time of each candidate. One that failed gets 1e9 seconds."""
-    rows = [row for row in read_table(SWEEPS) if row.workload == workload.name]
-    space = Space(workload.declare(), find_target(rows[0].target), None, {})
-    return {candidate: row.seconds or 1e9 for row in rows if (candidate := written_again(row, space))}
+def sweeps_of(workload: Workload) -> list[Sweep]:
+    """For each of its kernels that has been swept, the measured time of each candidate. A failure gets 1e9 seconds."""
+    rows, sweeps = [row for row in read_table(SWEEPS) if workload_of(row) == workload.name], []
+    for part in parts_of(workload, TARGET) if rows else ():
+        space, own = part.space(), (row for row in rows if row.workload == part.name)
+        sweeps.append({candidate: row.seconds or 1e9 for row in own if (candidate := written_again(row, space))})
+    return [sweep for sweep in sweeps if sweep]
 
 
 def at_random(sweep: Sweep) -> list[list[Candidate]]:
@@ -34,7 +40,7 @@ def by_estimate(sweep: Sweep) -> list[list[Candidate]]:
 def by_model(sweep: Sweep) -> list[list[Candidate]]:
     """The cost model's order. The model is refitted after each batch, as in tuning."""
     model, order = CostModel(prior_of(next(iter(sweep)).schedule.target)), list[Candidate]()
-    while len(order) < max(TRIALS):
+    while len(order) < min(max(TRIALS), len(sweep)):
         model.fit({candidate: sweep[candidate] for candidate in order if sweep[candidate] < 1e9})
         left = [candidate for candidate in sweep if candidate not in order]
         predicted = dict(zip(left, model.predict(left), strict=True))
@@ -48,11 +54,38 @@ def curve(sweeps: list[Sweep], search: Callable[[Sweep], list[list[Candidate]]])
     return [statistics.geometric_mean(1 / min(run[:count]) for run in runs) for count in TRIALS]
 
 
+def first_choices(prior: Prior, rows: Sequence[Measurement]) -> list[float]:
+    """For each kernel of `rows`: its best time over that of the row which `prior` ranks first."""
+    shares = []
+    for _, group in groupby(rows, lambda row: row.workload):
+        own = list(group)
+        predicted = prior.predict([[row.profile] for row in own if row.profile]) + [row.beside for row in own]
+        times = [row.seconds or 1e9 for row in own]
+        shares.append(min(times) / times[int(np.argmin(predicted))])
+    return shares
+
+
+def print_unseen_kinds(workloads: list[Workload]) -> None:
+    """Train without each operator that has several workloads, and choose among its measurements."""
+    kinds = {w.name: " ".join([w.operator.rpartition(":")[2], w.parameters.get("of", "")]).strip() for w in workloads}
+    rows = shipped(TARGET.name)
+    print("| Kind left out | Kernels | Analytic estimate | Its worst | With XGBoost | Its worst |")
+    for kind in dict.fromkeys(kinds.values()):
+        own, others = ([row for row in rows if (kinds[workload_of(row)] == kind) is x] for x in (True, False))
+        if (count := len({row.workload for row in own})) > 1:
+            shares = (first_choices(Prior(TARGET.device, known), own) for known in ((), others))
+            cells = (f"{statistics.geometric_mean(x):.3f} | {min(x):.3f}" for x in shares)
+            print(f"| {kind} | {count} |", " | ".join(cells), "|")
+
+
 def main() -> None:
-    sweeps = [sweep_of(workload) for workload in read_workloads(WORKLOADS) if workload.suite == "held-out"]
-    print("| Trials |", " | ".join(map(str, TRIALS)), "|")
-    for title, search in {"Random": at_random, "Analytic estimate": by_estimate, "With XGBoost": by_model}.items():
-        print(f"| {title} |", " | ".join(f"{ratio:.3f}" for ratio in curve(sweeps, search)), "|")
+    workloads = read_workloads(WORKLOADS)
+    for suite in ("validation", "held-out"):
+        if sweeps := [sweep for workload in workloads if workload.suite == suite for sweep in sweeps_of(workload)]:
+            print(f"| Trials, {suite} |", " | ".join(map(str, TRIALS)), "|")
+            for title, way in {"Random": at_random, "Analytic estimate": by_estimate, "With XGBoost": by_model}.items():
+                print(f"| {title} |", " | ".join(f"{ratio:.3f}" for ratio in curve(sweeps, way)), "|")
+    print_unseen_kinds(workloads)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def _chooser_digest() -> str:
     """Of what chooses a schedule: the planner, the search and the cost model's measurements."""
     here = Path(__file__).parent.parent
     folders = here.parent / "schedules", *(here / name for name in ("api", "cost_model", "search"))
-    paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".csv"))
+    paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".gz"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
@@ -135,8 +135,7 @@ class _Pool:
             self.timer.cancel()
             self.builders = builders = self.builders or Builders(target.name)
             try:
-                submit = partial(builders.threads.submit, builders.call, _DEADLINE, _build)
-                futures = {submit(*request): name for name, request in requests.items()}
+                futures = {builders.begin(_DEADLINE, _build, *request): name for name, request in requests.items()}
                 for future in as_completed(futures):
                     found[futures[future]] = future.result()
                     advance()

@@ -1,6 +1,7 @@
-"""Tables of measured schedules, such as the one that ships with the cost model."""
+"""Tables of measured schedules, such as the one that ships with the cost model, as gzipped CSV files."""
 
 import csv
+import gzip
 import io
 import json
 from collections.abc import Iterable
@@ -12,9 +13,9 @@ from typing import Any
 from tilesched.autotune.cost_model.features import Profile
 from tilesched.runtime.atomic import write_atomically
 
-SHIPPED = Path(__file__).with_name("measurements.csv")
+SHIPPED = Path(__file__).with_name("measurements.csv.gz")
 _COUNTS = [entry.name for entry in fields(Profile)]
-_HEADER = ["workload", "target", "device", "choices", "seconds"]
+_HEADER = ["workload", "target", "device", "choices", "spaced", "seconds"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Measurement:
     """The features of the slowest launch."""
     beside: float = 0
     """The estimated seconds of the other launches."""
+    spaced: bool = False
+    """Whether another kernel ran between the timed calls. If not, the time lacks `prologue_seconds`."""
 
     @property
     def preferred(self) -> dict[str, Any]:
@@ -40,7 +43,7 @@ def read_table(path: Path) -> list[Measurement]:
     """Read a table of measurements. A row that lacks any feature column has no profile."""
     if not path.exists():
         return []
-    with path.open(encoding="utf-8-sig", newline="") as stream:
+    with gzip.open(path, "rt", encoding="utf-8-sig", newline="") as stream:
         return [
             Measurement(
                 row["workload"],
@@ -50,6 +53,7 @@ def read_table(path: Path) -> list[Measurement]:
                 float(row["seconds"]) if row["seconds"] else None,
                 Profile(*(float(row[name]) for name in _COUNTS)) if all(map(row.get, _COUNTS)) else None,
                 float(row.get("beside") or 0),
+                bool(row.get("spaced")),
             )
             for row in csv.DictReader(stream)
         ]
@@ -61,8 +65,8 @@ def write_table(path: Path, rows: Iterable[Measurement], with_profiles: bool) ->
     for row in rows:
         counts = [*astuple(row.profile), row.beside] if with_profiles and row.profile else []
         numbers = [row.seconds and f"{row.seconds:.5g}", *(f"{float(x):.6g}" for x in counts)]
-        writer.writerow([row.workload, row.target, row.device, row.choices, *numbers])
-    write_atomically(path, text.getvalue().encode())
+        writer.writerow([row.workload, row.target, row.device, row.choices, "1" * row.spaced, *numbers])
+    write_atomically(path, gzip.compress(text.getvalue().encode(), mtime=0))
 
 
 @cache

@@ -68,6 +68,9 @@ class Builders:
         finally:
             self._idle.put(worker)
 
+    def begin(self, deadline: float, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self.threads.submit(lambda: self.call(deadline, function, *arguments))
+
     def build(self, schedule: Schedule) -> Plan:
         return self.call(DEADLINE, _build, schedule.operator, schedule.target.name, schedule.trace.to_json())
 

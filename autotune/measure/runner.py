@@ -3,7 +3,6 @@
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from numpy.typing import NDArray
@@ -93,12 +92,9 @@ class Runner:
     def _helpers(self, problem: Problem) -> Callable[[], Helpers]:
         """Start to build the kernels that checks need, unless that has been done. The result waits for them."""
         if not self._helping or self._helping[0] is not problem:
-            submit, where = (
-                partial(self.builders.threads.submit, self.builders.call),
-                (problem.operator, problem.target),
-            )
-            baseline = submit(DEADLINE, baseline_plan, *where, problem.values)
-            self._helping = problem, baseline, submit(DEADLINE, comparer_plans, *where)
+            baseline = self.builders.begin(DEADLINE, baseline_plan, problem.operator, problem.target, problem.values)
+            comparers = self.builders.begin(DEADLINE, comparer_plans, problem.operator, problem.target)
+            self._helping = problem, baseline, comparers
         _, baseline, comparers = self._helping
         return lambda: Helpers(baseline.result(), comparers.result())
 

@@ -120,14 +120,14 @@ class TaskScheduler:
     def _in_order(self, last: TuningTask | None) -> list[TuningTask]:
         """The tasks by priority. Without a time limit, each runner stays with its last task if it can.
 
-        With one, every task gets a batch first. After that, trials go where the expected gain is largest.
+        With one, every task gets its default and a batch first. After that, trials go where the expected gain is largest.
         """
         if self.budget.seconds is None:
             return sorted(self.tasks, key=lambda task: (task is not last, task.running))
         return sorted(
             self.tasks,
             key=lambda task: (
-                not (task is last and task.is_opening),
+                not (task.is_opening and task is last),
                 task in self.started,
                 -task.expected_gain * _AFFINITY ** (task is last),
                 -task.weight,

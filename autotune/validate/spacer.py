@@ -30,7 +30,11 @@ def spaced_times(works: Sequence[Work], device: int, target: str, rounds: int, s
         driver.call("cuLaunchKernel", function, 1, 1, 1, _THREADS, 1, 1, 0, stream, 0, 0)
 
     def spaced(work: Work) -> Work:
-        return lambda number, stream: (work(number, stream), spacer(number, stream))
+        def enqueue(number: int, stream: int) -> None:
+            work(number, stream)
+            spacer(number, stream)
+
+        return enqueue
 
     with driver.using(device):
         stopwatch, function = _on(device, target)

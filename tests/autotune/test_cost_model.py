@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 import tilesched as ts
-from benchmarks.collect import SWEEPS, WORKLOADS, recounted
-from benchmarks.curves import by_estimate, by_model, curve, sweep_of
-from benchmarks.tuner import RIVALS, rivals_of
+from benchmarks.collect import recounted
+from benchmarks.curves import by_estimate, by_model, curve, sweeps_of
+from benchmarks.tuner import SWEEPS, WORKLOADS
+from benchmarks.tuner.judge import RIVALS, rivals_of
+from benchmarks.tuner.kernels import parts_of, workload_of
 from tilesched.arch.target import TARGETS, find_target
 from tilesched.autotune.api import predict
 from tilesched.autotune.api.predict import shortlist
@@ -16,6 +18,7 @@ from tilesched.autotune.cost_model.boosted import prior_of
 from tilesched.autotune.cost_model.dataset import read_table, shipped
 from tilesched.autotune.search.space import Space
 from tilesched.autotune.workloads import read_workloads
+from tilesched.runtime.plan import Variant
 from tilesched.schedules import attention, gemm
 
 
@@ -30,14 +33,15 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
 
 def test_the_rules_still_write_the_best_of_each_sweep():
     rows = read_table(SWEEPS)
-    for workload in (w for w in read_workloads(WORKLOADS) if w.suite == "held-out"):
-        sweep = [row for row in rows if row.workload == workload.name]
-        assert len({str(rival.trace) for rival in rivals_of(workload, sweep)}) == RIVALS
+    for workload in (w for w in read_workloads(WORKLOADS) if w.name in set(map(workload_of, rows))):
+        for part in parts_of(workload, find_target("sm_90a")):
+            sweep = [row for row in rows if row.workload == part.name]
+            assert len({str(rival.trace) for rival in rivals_of(part, sweep)}) == min(RIVALS, len(sweep))
 
 
 @pytest.mark.slow
 def test_xgboost_ranks_an_unseen_sweep_better_than_the_estimate():
-    sweeps = [sweep_of(w) for w in read_workloads(WORKLOADS) if w.name in ("qwen7b-qkv-chunk", "d64-1500")]
+    sweeps = [x for w in read_workloads(WORKLOADS) if w.name in ("qwen7b-qkv-chunk", "d64-1500") for x in sweeps_of(w)]
     assert sum(curve(sweeps, by_model)) > sum(curve(sweeps, by_estimate))
 
 
@@ -79,7 +83,7 @@ def test_where_all_spill_the_least_spill_is_taken(monkeypatch):
 
     def make_plan(schedule, **options):
         spilled.append((schedule, [800, 72, 300][min(len(spilled), 2)]))
-        variant = SimpleNamespace(warnings=[], launches=[SimpleNamespace(spilled_bytes=spilled[-1][1])])
+        variant = Variant((), (), (SimpleNamespace(spilled_bytes=spilled[-1][1]),), ())
         return SimpleNamespace(variants=[variant])
 
     monkeypatch.setattr(predict, "make_plan", make_plan)

@@ -1,0 +1,3 @@
+from benchmarks.tuner.judge import main
+
+main()
