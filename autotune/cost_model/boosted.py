@@ -25,7 +25,7 @@ _SHIPPED_TREES, _OWN_TREES = 200, 60
 _SHIPPED = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "lambda": 3, "colsample_bynode": 0.4, "max_bin": 64}
 # Exact splits lie halfway between two trials. Histogram splits lie at a trial, which biases the untried values beyond.
 _OWN = {"max_depth": 3, "eta": 0.15, "lambda": 2, "colsample_bylevel": 0.5, "tree_method": "exact"}
-# Measurements of calls back to back, which is how the shipped ones were taken, say less of a short launch after another kernel.
+# The shipped measurements are of calls back to back, which say less of a short launch after another kernel.
 _SHORT_SECONDS, _SHORT_TRUST = 10e-6, 0.3
 _PRIOR = 0.05  # the weight of the belief that times are proportional to the first layer's
 _OTHER_WORKLOAD_WEIGHT = 0.3  # the weight of a measurement of another workload

@@ -120,7 +120,7 @@ class TaskScheduler:
     def _in_order(self, last: TuningTask | None) -> list[TuningTask]:
         """The tasks by priority. Without a time limit, each runner stays with its last task if it can.
 
-        With one, every task gets its default and a batch first. After that, trials go where the expected gain is largest.
+        With one, every task first gets its default and a batch. Then trials go where the expected gain is largest.
         """
         if self.budget.seconds is None:
             return sorted(self.tasks, key=lambda task: (task is not last, task.running))
