@@ -17,12 +17,12 @@ from tests.support import (
     lowered_to,
     widened,
 )
-from tilesched.autotune.validate.harness import first_difference
 from tilesched.autotune.validate.inputs import random_inputs
 from tilesched.autotune.validate.reference import Reference, roundoff
 from tilesched.ir.dtypes import numpy_type
 from tilesched.schedule.plain import schedule_plainly
 from tilesched.schedules import default_rule, gemm, quantize, swizzle_scales
+from tilesched.schedules.ops.difference import first_difference
 
 FP4, E8M0, E4M3 = "float4_e2m1fn", "float8_e8m0fnu", "float8_e4m3fn"
 FORMATS = {"mxfp8": (E4M3, 32, 448), "mxfp4": (FP4, 32, 6), "nvfp4": (FP4, 16, 6)}
