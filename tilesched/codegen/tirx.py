@@ -206,11 +206,11 @@ def _short_loops(body: Body) -> int:
 
 
 # Only what the printer needs. TVM's simplifier would reorder float arithmetic and narrow our indices.
+# Every buffer has one dimension already, so none is flattened.
 _LOWERING = (
     tirx.transform.LowerTIRx,
     tvm.s_tir.transform.UnifyThreadBinding,
     tirx.transform.LowerTIRxOpaque,
-    tirx.transform.FlattenBuffer,
     tirx.transform.AnnotateEntryFunc,
     tirx.transform.SplitHostDevice,
     tirx.transform.MakePackedAPI,
