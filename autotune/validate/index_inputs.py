@@ -13,6 +13,7 @@ from tilesched.autotune.validate.reference import sample_tiles
 from tilesched.ir.dtypes import INDEX, is_integer, size_of
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import ZERO, Call, Expr, Var, const, linear
+from tilesched.ir.matmul.sequences import sequence_numbers
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, replaced, walk
 from tilesched.ir.signature import Values
@@ -72,7 +73,9 @@ def _packed_rows(program: Program, name: str, shape: tuple[int, ...], values: Va
     A stage searches its `batch + 1` entries for each row, and compares them with that row, or gives a bound on keys.
     """
     searches = [op for op in program.readers(name) if len(op.spatial) == len(op.reduced) == 1]
-    searches = [op for op in searches if shape == (_fixed_extents(op, values).get(op.axes[1].var, -1) + 1,)]
+    numbers = sequence_numbers(program) if searches else ()  # these may count the last entry too
+    entries = {op: _fixed_extents(op, values).get(op.axes[1].var, -1) for op in searches}
+    searches = [op for op, n in entries.items() if shape == (n + 1,) or (op.name in numbers and shape == (n,))]
     direct = [(op, excess, op.spatial) for op in searches for excess in _comparisons(op, name)]
     readers = [(reader, op.name) for op in searches for reader in program.readers(op.name)]
     bounds = [(op, excess, op.axes) for op, source in readers for excess in _comparisons(op, source)]

@@ -49,7 +49,7 @@ def segment_groups(s: Schedule, matmul: Stage) -> None:
 
 
 def segment_sequences(s: Schedule, chained: Stage) -> bool:
-    """The same for a chain whose rows look up the length of its stream, as packed sequences do. Returns if they do."""
+    """The same for a chain whose rows look up the range of its stream, as packed sequences do. Returns if they do."""
     op = chained.operation(s.program)
     if is_packed := bool(grouped_axis(op, s.program) and loads(op.reduced[-1].size)):
         segment_groups(s, chained)

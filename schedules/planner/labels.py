@@ -80,7 +80,7 @@ def links(program: Program, op: Operation, access: Load, coarse: Container[str] 
     for index, extent in zip(access.indices, program.by_name[access.buffer].shape, strict=True):
         link = None
         for n, axis in enumerate(op.axes):
-            is_whole = axis.start is ZERO and (axis.size is extent or (axis.reduced and loads(axis.size)))
+            is_whole = (axis.start is ZERO and axis.size is extent) or (axis.reduced and loads(axis.size))
             if is_whole and index is axis.var:
                 link = Link(n)
             elif is_whole and axis.var in index.variables and (block := block_of(index, axis.var, extent)):

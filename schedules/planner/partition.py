@@ -217,7 +217,7 @@ class _Merging:
         members = {x: set(x) for x in kernels}
         for kernel in sorted(kernels, key=lambda x: -max(map(self.program.positions.__getitem__, x))):
             outside = {x for name in kernel for x in self.readers(name)} - kernel
-            users = [x for x in members if not outside.isdisjoint(members[x])]
+            users = [x for x in members if not outside.isdisjoint(members[x].union(*map(self.context.__getitem__, x)))]
             is_context = kernel <= self.frozen or outside <= self.frozen
             is_private = all(x in self.kernel_of for x in outside) and not any(map(self.program.is_output, kernel))
             if not (is_private and users and all(kernels[x].has_matmul for x in users)):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from tilesched.arch.common.threads import reduces_across_lanes
 from tilesched.errors import ScheduleError
 from tilesched.ir.matmul.contraction import is_matmul
+from tilesched.ir.matmul.sequences import within_sequence
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.rewrite import loads
 from tilesched.ir.runs import grouped_axis
@@ -21,6 +22,7 @@ _SEGMENTS = 1024  # for each block; most are short
 
 def rewrite_scatters(s: Schedule) -> None:
     """Each scatter becomes launches of its own, whose result is in global memory. Other stages stay unscheduled."""
+    _restrict_to_sequences(s)
     for name in [name for name, op in s.program.operations.items() if is_indexed_scatter(s.program, op)]:
         _restrict(s, name)  # first, since a scatter's own schedule hides how its result is defined
     for name in list(s.program.operations):
@@ -32,6 +34,14 @@ def rewrite_scatters(s: Schedule) -> None:
         if found and loads(*found.keys.values()) and _pays(trial.program, op, found):
             _schedule(trial, name)
             s.restore(trial)
+
+
+def _restrict_to_sequences(s: Schedule) -> None:
+    """Only beside a matmul that needs it: the reductions of one kernel must have the same range."""
+    masked = [op for op in s.program.operations.values() if within_sequence(s.program, op)]
+    for op in masked if any(map(is_matmul, masked)) else ():
+        with suppress(ScheduleError):
+            s.restrict(op.name)
 
 
 def _restrict(s: Schedule, name: str) -> None:

@@ -210,6 +210,11 @@ class Footprint:
         """The same for vectors, with room to align them."""
         return _VECTOR_BYTES * sum(self.kernel.stream in labels for labels in chain_vectors(self.kernel).values())
 
+    @property
+    def copies_vectors(self) -> bool:
+        """Whether the producer's threads copy those, since a packed sequence starts at any element."""
+        return self.kernel.is_ragged and self.vector_bytes > 0
+
     def is_worthwhile(self, step: int, is_crowded: bool = False) -> bool:
         """Wide operands, or many, leave room only for short steps."""
         kernel, (_, n, length, depth) = self.kernel, self.extents
@@ -224,12 +229,13 @@ class Footprint:
         kernel = self.kernel
         operands = 0 if self.in_order else len({kernel.operands(x)[0].buffer for x in kernel.chained})
         held = step * operands // (8 if self.is_fp8 else 4)
-        held += step // 4 if step > _PANEL and self.column_bounds > 1 else 0  # a short step may spill, to stay fused
+        is_bounded = self.column_bounds > 1 or self.copies_vectors
+        held += step // 4 if step > _PANEL and is_bounded else 0  # a short step may spill, to stay fused
         return len(kernel.chained) * self.columns // 2 + step * len(kernel.mmas) // 2 + held
 
     @cached_property
     def column_bounds(self) -> int:
-        """The tensors from which the masks read a number for each column, as dK's do for packed sequences."""
+        """The tensors from which the masks read a number for each column, as dK's do if each query has bounds."""
         kernel, stream = self.kernel, label_variable(self.kernel.chained[0].k)
         reads = ((name, x) for name in kernel.labels for x in kernel.op(name).reads if x in loads(*masks(kernel)))
         return len({x.buffer for name, x in reads if kernel.in_labels(name, x).variables == {stream}})

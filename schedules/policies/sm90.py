@@ -166,6 +166,8 @@ def chain(s: Schedule, kernel: Kernel) -> Nest:
     s.pipeline(streams, footprint.most_stages(s, streams, room(*staged)))
 
     loader, registers = _LOOKING_UP if warpgroups == 2 and kernel.is_ragged else _CHAIN_REGISTERS[warpgroups]
+    if warpgroups == 2 and footprint.copies_vectors:
+        loader, registers = _GATHERING_REGISTERS
     if kernel.converted:
         loader, registers, converting, teams = _CONVERTING[warpgroups]
         menus.specialize_converters(s, kernel, teams, converting, loader)
@@ -196,6 +198,8 @@ def _steps(s: Schedule, footprint: Footprint, rows: int, warpgroups: int) -> lis
     kernel, (m, n, length, _) = footprint.kernel, footprint.extents
     held, streamed = rows * footprint.row_bytes() + BARRIER_ROOM, footprint.key_bytes() + footprint.vector_bytes
     largest = LARGEST_ACCUMULATOR[warpgroups] + 8 * footprint.in_order
+    if warpgroups == 2 and kernel.is_ragged:  # the producer takes some of the consumers' registers
+        largest -= 8 * (footprint.in_order + footprint.copies_vectors)
     if kernel.converted:  # the converters take some of the consumers' registers
         largest -= _CONVERTING[1][1] - _CONVERTING[warpgroups][1]
     largest -= _PROMOTED_REGISTERS if _promotes(kernel) and warpgroups > 2 else 0

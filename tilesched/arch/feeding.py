@@ -1,7 +1,7 @@
 """Which tensor-core instruction can take a matmul's operands, judged before any tiling."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilesched.arch.catalogue import mma_candidates, offered
 from tilesched.arch.common.matrices import STEP_BYTES, check_metadata, check_order
@@ -16,7 +16,7 @@ from tilesched.ir.matmul.contraction import Contraction, scaled_contraction
 from tilesched.ir.matmul.windows import is_unfolded
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
-from tilesched.ir.runs import grouped_axis, within_a_group
+from tilesched.ir.runs import grouped_axis, lookups, within_a_group
 from tilesched.ir.text import show
 
 
@@ -53,22 +53,25 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
     assert entry.kind and entry.fed_by
     if (result := program.by_name[op.name].dtype) != entry.kind.result:
         raise Unfit(f"it sums in {result}, and tensor cores in {entry.kind.result}.")
-    operands = (matmul.a, matmul.b)
+    operands, row = (matmul.a, matmul.b), grouped_axis(op, program) if on_chip else None
 
     def longest(axes: tuple[Axis, ...]) -> Axis:
+        if row in axes and loads(*(x.start for x in matmul.k)):
+            return row
         axes = tuple(axis for axis in axes if not any(axis.var in x.size.variables for x in matmul.k)) or axes
         contiguous = [axis for axis in axes if any(axis.var in x.indices[-1].variables for x in operands)]
         return max(reversed(contiguous or axes), key=lambda axis: axis.size.high)
 
     m, n, k = longest(matmul.m), longest(matmul.n), longest(matmul.k)
     # A matmul with an on-chip operand sits in another stage's mainloop, whose length may vary by batch or group.
-    fixed = {axis.var for axis in (*matmul.batch, grouped_axis(op, program)) if axis} if on_chip else set()
+    fixed = {axis.var for axis in (*matmul.batch, row) if axis} if on_chip else set()
     single = {axis.var for axis in op.spatial if axis not in (m, n)}  # may bound the loops around K's: taps, by phase
     for axis in (axis for axis in matmul.k if on_chip or not _is_run_of_rows(matmul, axis)):
+        start = ZERO if row and axis.start in lookups(program, op, row.var) else axis.start
         constant = fixed if on_chip or axis is k else single
         if (
-            loads(axis.start, *() if on_chip else [axis.size])
-            or any(v.kind == "axis" for v in axis.start.variables | axis.size.variables - constant)
+            loads(start, *() if on_chip else [axis.size])
+            or any(v.kind == "axis" for v in start.variables | axis.size.variables - constant)
             or axis.start.low < 0
         ):
             raise Unfit(f"the range of {axis.var.name} varies from one element to the next, or starts below 0.")
@@ -85,7 +88,8 @@ def feed(op: Operation, program: Program, target: Target, on_chip: Container[str
         if program.by_name[operand.buffer].memory == "global" and operand.buffer not in on_chip:
             source = _fetched_from(operand.buffer, program, entry.fed_by.alignment)
             entry.fed_by.check_addressable(program.by_name[source])
-        _check_matrix(operand, outer, inner, entry.fed_by.alignment)
+        is_own_tile = operand.buffer in on_chip and loads(inner.start)  # which begins wherever K does
+        _check_matrix(operand, outer, replace(inner, start=ZERO) if is_own_tile else inner, entry.fed_by.alignment)
         is_loaded = program.by_name[operand.buffer].memory == "global" and operand.buffer not in on_chip
         if (
             is_loaded

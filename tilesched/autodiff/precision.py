@@ -7,13 +7,14 @@ from tilesched.frontend.stages import Definition
 from tilesched.ir.dataflow import is_any_matmul
 from tilesched.ir.expr import Expr, cast
 from tilesched.ir.matmul.contraction import factors
+from tilesched.ir.matmul.sequences import term_of
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.rewrite import replaced
 from tilesched.schedule.narrowing import Narrowing
 
 
-def _summed(op: Operation) -> list[Expr]:
-    return [x for x in factors(op.value) if any(axis.var in x.variables for axis in op.reduced)]
+def _summed(program: Program, op: Operation) -> list[Expr]:
+    return [x for x in factors(term_of(program, op)) if any(axis.var in x.variables for axis in op.reduced)]
 
 
 def operand_type(narrowing: Narrowing, op: Operation) -> str | None:
@@ -25,8 +26,8 @@ def operand_type(narrowing: Narrowing, op: Operation) -> str | None:
         return None
     has_float16 = any(tensor.dtype == "float16" for tensor in narrowing.program.signature.outputs)
     for dtype in ("bfloat16", "float16") if has_float16 else ("bfloat16",):
-        if any(narrowing.is_exact(x, dtype) for x in _summed(op)) and all(
-            narrowing.permits(x, dtype) for x in _summed(op)
+        if any(narrowing.is_exact(x, dtype) for x in _summed(narrowing.program, op)) and all(
+            narrowing.permits(x, dtype) for x in _summed(narrowing.program, op)
         ):
             return dtype
     return None
@@ -37,6 +38,6 @@ def with_rounded_operands(program: Program) -> list[Definition]:
     narrowing, stages = Narrowing(program), []
     for stage in definitions(program):
         dtype = operand_type(narrowing, op := operation(stage))
-        casts = {x: widened(cast(dtype, x)) for x in _summed(op) if dtype and not narrowing.is_exact(x, dtype)}
+        casts = {x: widened(cast(dtype, x)) for x in _summed(program, op) if dtype and not narrowing.is_exact(x, dtype)}
         stages.append(replace(stage, value=replaced(stage.value, casts)) if casts else stage)
     return stages

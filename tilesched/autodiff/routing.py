@@ -4,8 +4,9 @@ from tilesched.autodiff.derivatives import Guarded
 from tilesched.autodiff.precision import operand_type
 from tilesched.ir.dataflow import gathers_rows
 from tilesched.ir.dtypes import is_integer
-from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, inside
-from tilesched.ir.matmul.contraction import unwidened
+from tilesched.ir.expr import TRUE, Call, Const, Expr, Load, Var, all_of, inside, select
+from tilesched.ir.matmul.contraction import is_matmul, unwidened
+from tilesched.ir.matmul.sequences import same_sequence, sequence_numbers
 from tilesched.ir.program import Operation, Program
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.ir.runs import grouped_axis, index_stages
@@ -17,7 +18,8 @@ from tilesched.schedule.scattering import find_scatter
 def routing_stages(program: Program) -> set[str]:
     """The indices that are never saved, since `segment` and `restrict` need their definitions in the backward pass."""
     inverses = {name for name in program.operations if inverse_of(program, name)}
-    return inverses.union(_key_bounds(program), *(index_stages(program, name) for name in program.operations))
+    groups = (index_stages(program, name) for name in program.operations)
+    return inverses.union(sequence_numbers(program), _key_bounds(program), *groups)
 
 
 def _key_bounds(program: Program) -> set[str]:
@@ -28,8 +30,13 @@ def _key_bounds(program: Program) -> set[str]:
 
 
 def without_row_mask(program: Program, op: Operation, gradient: Expr) -> Guarded:
-    """Take a mask of whole rows off a grouped GEMM's gradient. Such rows then reach no sum, even if they hold NaN."""
+    """Take a mask off a matmul's gradient: of a grouped GEMM's whole rows, or of the rows of other packed sequences.
+
+    Such rows then reach no sum, even if they hold NaN.
+    """
     match gradient:
+        case Call("select", (test, kept, Const(0.0) as zero)) if is_matmul(op) and (x := same_sequence(program, test)):
+            return all_of(x.tests), select(all_of(x.rest), kept, zero)
         case Call("select", (test, kept, Const(0.0))) if row := grouped_axis(op, program):
             if all(var is row.var or var.kind != "axis" for var in test.variables):
                 return test, kept

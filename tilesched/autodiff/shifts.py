@@ -15,6 +15,7 @@ from tilesched.frontend.stages import Definition
 from tilesched.ir.dtypes import is_float
 from tilesched.ir.expr import ONE, ZERO, Call, Const, Expr, Load, call, cast, equal, select, wrap
 from tilesched.ir.matmul.contraction import is_matmul
+from tilesched.ir.matmul.sequences import term_of
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import loads, replaced, rewrite, rewrite_loads, substitute, walk, with_children
 from tilesched.ir.signature import Signature, Tensor
@@ -159,7 +160,9 @@ class Shifts:
             is_row = own == rows and [n for n in peak.tensor.shape if n is not ONE] == [
                 n for n in stage.tensor.shape if n is not ONE
             ]
-            return stage.combiner == "add" and is_row and narrowing.is_weight(stage.value)
+            return (
+                stage.combiner == "add" and is_row and narrowing.is_weight(term_of(narrowing.program, operation(stage)))
+            )
 
         name, rules = peak.tensor.name, self.rules
         if not tracked.keys() <= self.forward.stages.keys() or not (total := next(filter(is_total, tracked), None)):

@@ -217,6 +217,11 @@ def launch_extent(program: Program, op: Operation, axis: Axis) -> Expr | None:
         return None
     if not loads(axis.size) and axis.size.variables <= set(program.signature.variables):
         return axis.size
+    return indexed_extent(program, op, axis)
+
+
+def indexed_extent(program: Program, op: Operation, axis: Axis) -> Expr | None:
+    """The extent of a dimension whose index is `axis`."""
     indexed = (zip(x.indices, program.by_name[x.buffer].shape, strict=True) for x in op.reads)
     return next((extent for pairs in indexed for index, extent in pairs if index is axis.var), None)
 

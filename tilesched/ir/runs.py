@@ -119,17 +119,22 @@ def lookups(program: Program, op: Operation, row: Var) -> dict[Expr, list[Cut]]:
         for child in e.children:
             yield from search(child)
 
-    return dict(found for e in (op.value, *(axis.size for axis in op.reduced)) for found in search(e))
+    ranges = (e for axis in op.reduced for e in (axis.start, axis.size))
+    return dict(found for e in (op.value, *ranges) for found in search(e))
 
 
 def grouped_axis(op: Operation, program: Program) -> Axis | None:
-    """The axis within each of whose runs `op` is a matmul, if it is not one as a whole.
+    """The axis within each of whose runs `op` is a matmul, if its operand or its range changes between them.
 
     Runs start anywhere, so no operand may be contiguous along it, nor the result.
     """
-    if op.combiner != "add" or is_matmul(op):
+    if op.combiner != "add":
         return None
-    for axis in op.spatial[:-1]:
+    axes = op.spatial[:-1]
+    if is_matmul(op):  # then only its range can
+        starts = [x.start for x in op.reduced if loads(x.start)]
+        axes = tuple(x for x in axes if starts and not lookups(program, op, x.var).keys().isdisjoint(starts))
+    for axis in axes:
         fixed = _fixed(op, program, axis)
         along = [x for x in loads(fixed.value) if len(x.indices) > 1 and axis.var in x.indices[-1].variables]
         if is_matmul(fixed) and not along:

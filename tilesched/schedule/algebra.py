@@ -11,7 +11,7 @@ from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Var, cast, const, l
 from tilesched.ir.indexing import overlaps
 from tilesched.ir.matmul.contraction import factors, unwidened
 from tilesched.ir.program import Axis, Buffer, Operation, Program
-from tilesched.ir.regions import cover, launch_extent, spans_of
+from tilesched.ir.regions import cover, indexed_extent, launch_extent, spans_of
 from tilesched.ir.rewrite import loads, rewrite_loads, substitute
 from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage
@@ -89,8 +89,13 @@ def round_to(program: Program, stage: Stage, dtype: str, checked: bool) -> tuple
     return program.replaced(op, replace(op, value=cast(dtype, op.value))), None
 
 
+def _whole_extent(program: Program, op: Operation, axis: Axis) -> Expr | None:
+    """That of a stage which is to hold a factor for every index of `axis`."""
+    return indexed_extent(program, op, axis) if loads(axis.start) else launch_extent(program, op, axis)
+
+
 def check_whole_sum(program: Program, op: Operation) -> None:
-    if op.combiner != "add" or program.paths[op.name] or not all(launch_extent(program, op, x) for x in op.axes):
+    if op.combiner != "add" or program.paths[op.name] or not all(_whole_extent(program, op, x) for x in op.axes):
         raise Refusal(f"{op.name} must be a sum over whole axes, in no loop yet.")
 
 
@@ -108,7 +113,7 @@ def _operands(program: Program, op: Operation) -> tuple[Expr, Load]:
 def with_stage(program: Program, op: Operation, suffix: str, value: Expr) -> tuple[Program, Load]:
     """Add a stage for `value` right before `op`, over the axes of `op` that it uses. Also returns its load."""
     used = [axis for axis in op.axes if axis.var in value.variables]
-    axes = tuple(whole_axis(x.var.name, ZERO, launch_extent(program, op, x) or x.size) for x in used)
+    axes = tuple(whole_axis(x.var.name, ZERO, _whole_extent(program, op, x) or x.size) for x in used)
     buffer = Buffer(unique(f"{op.name}_{suffix}", program.by_name), tuple(axis.size for axis in axes), value.dtype)
     stage = Operation(buffer.name, axes, substitute(value, {x.var: y.var for x, y in zip(used, axes, strict=True)}))
     program = program.with_buffer(buffer).replaced(old := program.operations[op.name], stage, old)

@@ -12,6 +12,7 @@ import numpy as np
 from tilesched.ir.dtypes import BITS, INDEX, MANTISSA_BITS, SATURATES_AT, is_float, is_narrow
 from tilesched.ir.evaluate import convert
 from tilesched.ir.expr import Call, Const, Expr, Load, Var
+from tilesched.ir.predicates import conjuncts
 from tilesched.ir.program import Program
 from tilesched.ir.rewrite import substitute, walk
 from tilesched.ir.scans.cycles import is_in_cycle
@@ -141,6 +142,9 @@ class Narrowing:
         if (term := self._term(m, "max")) is None:
             return False
         term, x = (self._bare(expanded(self.program, e, self.program.operations)) for e in (term, x))
+        match term:
+            case Call("select", (outer, Call("select", (inner, _, least)) as kept, other)) if other is least:
+                term = kept if set(conjuncts(outer)) <= set(conjuncts(inner)) else term  # it is masked twice
         reduced = [var for var in term.variables if var.kind == _REDUCED]
         positions = [e for e in walk(x) if e.dtype == INDEX]
         return term is x or any(substitute(term, dict.fromkeys(reduced, position)) is x for position in positions)

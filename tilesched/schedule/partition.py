@@ -101,6 +101,8 @@ def partition_loop(
         if all(share and share.name in inside for share in shares):
             terms = dict.fromkeys(matters(op, assuming) for op in (*carried, *filter(None, shares)))
             needed = reduce(lambda a, b: call("or", a, b), terms)
+            if loads(loop.stop):  # no table can list its steps, so only what all the terms require skips any
+                needed = all_of(x for x in conjuncts(next(iter(terms))) if all(x in conjuncts(y) for y in terms))
         look_up = tables.spanned if ranges and _only_bounds_positions(loop, needed) else tables.listed
         return _range(loop, needed) or look_up(loop, needed)
 

@@ -93,7 +93,7 @@ def _dilations(op: Operation, image: Load, weights: Load, element: Expr) -> list
 
 def split_phases(program: Program, stage: Stage) -> tuple[Program, Stage]:
     check_whole_sum(program, op := unplaced(program, stage.operation(program)))
-    matmul = None if op.store else contraction(op)
+    matmul = None if op.store or loads(*(x.start for x in op.reduced)) else contraction(op)
     for image, weights in ((matmul.a, matmul.b), (matmul.b, matmul.a)) if matmul else ():
         element: Expr = image
         for _ in range(_DEEPEST):

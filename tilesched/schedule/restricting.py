@@ -26,27 +26,30 @@ from tilesched.ir.expr import (
     maximum,
     select,
 )
-from tilesched.ir.program import Axis, Buffer, Operation, Program, identity
-from tilesched.ir.reducer import Combiner
+from tilesched.ir.program import Axis, Operation, Program, identity
 from tilesched.ir.rewrite import loads, replaced, substitute
-from tilesched.ir.runs import Cut, Varies, cuts_of, trend
+from tilesched.ir.runs import Varies, cuts_of, trend
 from tilesched.ir.text import unique
 from tilesched.schedule.handles import Refusal, Stage
-from tilesched.schedule.reindexing import is_alike, unplaced
+from tilesched.schedule.reindexing import unplaced
 from tilesched.schedule.scattering import Scatter, find_scatter
-from tilesched.schedule.segments import Runs, clamped, without_unread
+from tilesched.schedule.segments import clamped, without_unread
+from tilesched.schedule.sequences import to_sequences
+from tilesched.schedule.shared_runs import SharedRuns
 
 
 def restrict(program: Program, stage: Stage) -> tuple[Program, None]:
     op = unplaced(program, stage.operation(program))
+    if restricted := to_sequences(program, op):
+        return restricted, None
     if (found := find_scatter(program, op)) and not found.floor:
         for axis in (axis for axis in op.reduced if axis.start is ZERO):
             if restricted := _to_runs(program, op, found, axis) or _to_listed(program, op, found, axis):
                 return restricted, None
     raise Refusal(
-        f"the terms of {op.name} must count only where an index equals one of its axes. That index must ascend, as "
-        "sum(ends[g] <= i) does, or invert a table, as te.max(s, axis=s, where=rows[s] == i) does. For others, use "
-        "scatter."
+        f"the terms of {op.name} must count only where an index equals one of its axes, or the like index of its row. "
+        "That index must ascend, as sum(ends[g] <= i) does, or invert a table, as "
+        "te.max(s, axis=s, where=rows[s] == i) does. For others, use scatter."
     )
 
 
@@ -81,7 +84,7 @@ def _to_runs(program: Program, op: Operation, found: Scatter, axis: Axis) -> Pro
     tests = [*sides[1], *sides[-1]]
     indices = [x for x in loads(*tests) if row in x.indices]
     try:
-        runs = _SharedRuns(program, op, [cut for x in tests for cut in cuts_of(program, x, row)], axis.size)
+        runs = SharedRuns(program, op, [cut for x in tests for cut in cuts_of(program, x, row)], axis.size)
     except Varies:
         return None
     owners = [x for x in op.spatial if any(x.var in test.variables for test in tests)]
@@ -101,19 +104,6 @@ def _to_runs(program: Program, op: Operation, found: Scatter, axis: Axis) -> Pro
         program = program.with_buffer(buffer)
     new = replace(op, axes=axes, value=_masked_term(program, op, rest, found.term))
     return without_unread(program.replaced(op, *(x for _, x in runs.stages.values()), new), [x.buffer for x in indices])
-
-
-class _SharedRuns(Runs):
-    """Reuses the stages of earlier calls, so that sums over the same runs have the same range, and can share a loop."""
-
-    def __init__(self, program: Program, op: Operation, cuts: list[Cut], extent: Expr) -> None:
-        super().__init__(program, op.name, cuts, extent)
-        self.earlier = [x for x in program.body[: program.body.index(op)] if isinstance(x, Operation)]
-
-    def add(self, choice: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: Combiner) -> Buffer:
-        wanted = Operation(choice, tuple(axes), value, combiner)
-        known = (self.program.by_name[x.name] for x in self.earlier if is_alike(x, wanted))
-        return next((x for x in known if x.dtype == dtype), None) or super().add(choice, dtype, axes, value, combiner)
 
 
 # Indices that invert a table

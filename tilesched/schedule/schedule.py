@@ -485,7 +485,7 @@ class Schedule:
         """Let a reduction whose terms count only where `index[i] == v` visit just those, without sorting.
 
         An index that ascends gives each element a run of `i`, whose bounds new stages find. One that inverts a table,
-        or such a one over a constant, gives it the `i` that the table lists.
+        or such a one over a constant, gives it the `i` that the table lists. `v` may be a row's own ascending index.
         """
         self._apply(restricting.restrict, self._stage("restrict", stage))
 

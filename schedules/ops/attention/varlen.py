@@ -37,7 +37,6 @@ def varlen_attention(
     window: Extent = None,
     softcap: float | None = None,
     lse: bool = False,
-    deterministic: bool = True,
 ) -> Operator:
     """`attention` within each of `batch` sequences that lie end to end, as in `flash_attn_varlen_func`.
 
@@ -48,7 +47,7 @@ def varlen_attention(
     The outputs are O and, with `lse`, `lse[heads, total]`. A row in no sequence, or without keys, gives zeros.
     """
     dtype, is_self_attention = element_type(dtype), kv_total is None
-    check_flags(causal=causal, lse=lse, deterministic=deterministic)
+    check_flags(causal=causal, lse=lse)
     batch, heads, total, dim, kv_heads, kv_total, value_dim, window_size = extents(
         batch=batch,
         heads=heads,
@@ -66,15 +65,29 @@ def varlen_attention(
     V = te.placeholder((kv_total, kv_heads, value_dim), dtype, "V")
     names = ["cu_seqlens"] if is_self_attention else ["cu_seqlens", "cu_seqlens_k"]
     offsets = [te.placeholder((batch + 1,), "int32", name) for name in names]
-    first, stop = _key_ranges(offsets[0], offsets[-1], total, kv_total, causal, None if window is None else window_size)
+    begun = _begun(offsets[0], total, "begun")
+    keys_begun = begun if is_self_attention else _begun(offsets[1], kv_total, "keys_begun")
+
+    def is_own(i: Any, j: Any) -> Any:
+        return te.all(begun[i].equal(keys_begun[j]), begun[i] > 0, begun[i] <= batch)
+
+    def logit(h: Any, i: Any, j: Any) -> Any:
+        age = i - j if is_self_attention else offsets[1][begun[i]].astype("int64") - offsets[0][begun[i]] + i - j
+        near = [] if window is None else [age < window_size, *([] if causal else [-age < window_size])]
+        # `is_own` here too, so that the sums for dQ and dK keep to their sequence.
+        return masked(scaled(S[h, i, j]), [is_own(i, j), *([age >= 0] if causal else []), *near])
+
+    def over_keys(reducer: Callable[..., Any], i: Any, term: Callable[[Any], Any]) -> Any:
+        j = te.reduce_axis((0, kv_total), "j")
+        return reducer(term(j), axis=j, where=is_own(i, j))
 
     pairs, d = (heads, total, kv_total), te.reduce_axis((0, dim), "d")
     S = te.compute(pairs, lambda h, i, j: te.sum(f32(Q[i, h, d]) * f32(K[j, kv_head(h), d]), axis=d), "S")
-    X = te.compute(pairs, lambda h, i, j: masked(scaled(S[h, i, j]), [first[i] <= j, j < stop[i]]), "X")
+    X = te.compute(pairs, logit, "X")
     outputs = _packed_values(
-        X, lambda i: kv_total, lambda h, i, j, e: V[j, kv_head(h), e], (total, heads, value_dim), dtype, lse
+        X, over_keys, lambda h, i, j, e: V[j, kv_head(h), e], (total, heads, value_dim), dtype, lse
     )
-    return Operator([Q, K, V, *offsets], outputs, "varlen_attention", deterministic=deterministic)
+    return Operator([Q, K, V, *offsets], outputs, "varlen_attention")
 
 
 def varlen_decode(
@@ -120,17 +133,21 @@ def varlen_decode(
     K = te.placeholder(laid(cache.entries, kv_heads, cache.rows, dim), dtype, "K")
     V = te.placeholder(laid(cache.entries, kv_heads, cache.rows, value_dim), dtype, "V")
     offsets, scaled = te.placeholder((batch + 1,), "int32", "cu_seqlens"), scaling(scale, dim, softcap)
-    b, d = te.reduce_axis((0, batch + 1), "b"), te.reduce_axis((0, dim), "d")
+    d = te.reduce_axis((0, dim), "d")
 
     def first_row(sequence: Any) -> Any:
         return offsets[sequence].astype("int64") * group
 
     # The query heads that share a KV head are packed into rows, so that a tile reads each key once for all of them.
     group = 1 if same(heads, kv_heads) else heads // kv_heads
-    begun = te.compute((total * group,), lambda i: te.sum((first_row(b) <= i).astype("int32"), axis=b), "begun")
+    begun = _begun(offsets, total * group, "begun", group)
 
     def keys(i: Any) -> Any:
         return cache.used(begun[i] - 1)  # a row in no sequence reads outside `lengths`, which gives 0
+
+    def over_keys(reducer: Callable[..., Any], i: Any, term: Callable[[Any], Any]) -> Any:
+        j = te.reduce_axis((0, keys(i)), "j")
+        return reducer(term(j), axis=j)
 
     def element_of(tensor: Any, h: Any, i: Any, j: Any, channel: Any) -> Any:
         sequence = te.min(te.max(begun[i], 1), batch) - 1
@@ -145,48 +162,30 @@ def varlen_decode(
 
     S = te.compute((kv_heads, total * group, cache.capacity), qk, "S")
     X = te.compute(S.shape, logit, "X")
-    outputs = _packed_values(X, keys, partial(element_of, V), (total, heads, value_dim), dtype, lse, group)
+    outputs = _packed_values(X, over_keys, partial(element_of, V), (total, heads, value_dim), dtype, lse, group)
     indices = [x for x in (offsets, cache.lengths, cache.table) if x is not None]
     return Operator([Q, K, V, *indices], outputs, "varlen_decode")
 
 
-def _key_ranges(queries: Any, keys: Any, total: Any, kv_total: Any, causal: bool, window: Any) -> tuple[Any, Any]:
-    """For each query, its first key and the end of its keys. A row in no sequence has an empty range."""
-    b = te.reduce_axis((0, queries.shape[0] - 1), "b")
-
-    def of_own_sequence(i: Any, bound: Any, otherwise: Any) -> Any:
-        return te.if_then_else(te.all(queries[b] <= i, i < queries[b + 1]), bound, otherwise).astype("int32")
-
-    def diagonal(i: Any) -> Any:
-        return i if keys is queries else i - queries[b + 1] + keys[b + 1]
-
-    def first(i: Any) -> Any:
-        bound = keys[b] if window is None else te.max(keys[b], diagonal(i) - window + 1)
-        return te.min(of_own_sequence(i, bound, kv_total), axis=b)
-
-    def stop(i: Any) -> Any:
-        ahead = 1 if causal else window
-        bound = keys[b + 1] if ahead is None else te.min(keys[b + 1], diagonal(i) + ahead)
-        return te.max(of_own_sequence(i, bound, 0), axis=b)
-
-    return te.compute((total,), first, "first_key"), te.compute((total,), stop, "key_stop")
+def _begun(offsets: Any, rows: Any, name: str, group: Any = 1) -> Any:
+    """How many offsets each row has reached, with `group` rows for a token: in a sequence, its number plus one."""
+    b = te.reduce_axis((0, offsets.shape[0]), "b")
+    return te.compute(
+        (rows,), lambda i: te.sum((offsets[b].astype("int64") * group <= i).astype("int32"), axis=b), name
+    )
 
 
 def _packed_values(
     X: Any,
-    keys: Callable[[Any], Any],
+    over_keys: Callable[..., Any],
     value: Callable[..., Any],
     shape: tuple[Any, ...],
     dtype: str,
     lse: bool,
     group: Any = 1,
 ) -> list[Any]:
-    """O and maybe the log-sum-exp, from the logits `X[h, i, j]` of the first `keys(i)` and `value(h, i, j, e)`."""
+    """O and maybe the log-sum-exp, from the logits `X[h, i, j]` and `value(h, i, j, e)` of row `i`'s keys."""
     rows, minus_infinity = tuple(X.shape)[:2], te.const(-math.inf, "float32")
-
-    def over_keys(reducer: Callable[..., Any], i: Any, term: Callable[[Any], Any]) -> Any:
-        j = te.reduce_axis((0, keys(i)), "j")
-        return reducer(term(j), axis=j)
 
     def weighted(h: Any, i: Any, e: Any) -> Any:
         return over_keys(te.sum, i, lambda j: f32(E[h, i, j].astype(dtype)) * f32(value(h, i, j, e)))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import BITS, is_float
 from tilesched.ir.program import For, operations
+from tilesched.ir.ranges import has_ragged_k
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
@@ -108,7 +109,8 @@ def chain_vectors(kernel: Kernel) -> dict[str, set[Label]]:
             used = kernel.in_labels(name, x).variables
             own = {label for label in sides if label_variable(label) in used} if not loads(*x.indices) else set(sides)
             found.setdefault(x.buffer, set()).update(own)
-    return {name: labels for name, labels in found.items() if len(labels) == 1 and not kernel.is_ragged}
+    is_staged = not kernel.is_ragged or has_ragged_k(kernel.op(kernel.chained[0].name))
+    return {name: labels for name, labels in found.items() if len(labels) == 1 and is_staged}
 
 
 def stage_chain_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:
@@ -116,7 +118,9 @@ def stage_chain_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:
     copies: list[Stage | None] = []
     for name, labels in chain_vectors(nest.kernel).items():
         readers = [op.name for op in s.program.readers(name) if nest.stream in s.loops(op.name)]
-        if nest.kernel.stream in labels:
+        if nest.kernel.stream in labels and nest.kernel.is_ragged:  # TMA cannot start at any element, so threads copy
+            copies.append(s.cache_read(name, "shared", readers, at=nest.innermost))
+        elif nest.kernel.stream in labels:
             copies.append(copied(s, name, readers, nest.innermost, copier, _MOST_PADDED_BYTES, True))
         else:
             with suppress(ScheduleError):

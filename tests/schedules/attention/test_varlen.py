@@ -54,7 +54,7 @@ def test_each_sequence_attends_to_itself(target, offsets, options, execute):
     keys = 310 if offsets is CROSS else None
     operator = varlen_attention(5, 2, 210, 32, kv_heads=1, kv_total=keys, dtype="float16", lse=True, **options)
     s, inputs = by_rule(operator, target=target), packed(operator, **offsets)
-    inputs["Q"][-5:] = inputs["K"][-5:] = np.nan  # in no sequence
+    inputs["Q"][-5:] = inputs["K"][-5:] = inputs["V"][-5:] = np.nan  # in no sequence
     assert_attends(execute(s, *inputs.values()), inputs, **options)
     assert_fused(s, 210, keys or 210)
 
@@ -103,22 +103,39 @@ def test_gradients(target, wrt, offsets, options, execute):
     assert_fused(s, 210, options.get("kv_total", 210))
 
 
-@pytest.mark.slow
-def test_blocks_of_other_sequences_are_not_visited(execute):
-    """A weight of 0 would not cancel the NaN in the middle sequence."""
-    forward, backward = ts.vjp(operator := varlen_attention(3, 1, 264, 32, dtype="float16"), "V")
-    inputs, chooser = packed(operator, cu_seqlens=[0, 128, 256, 264]), choosing(step=128)
-    inputs["Q"][128:256] = inputs["V"][128:256] = np.nan
-    saved = execute(by_rule(forward, chooser=chooser), *inputs.values())
-    for result in (saved[0], execute(by_rule(backward, chooser=chooser), *inputs.values(), *saved, inputs["Q"])):
-        np.testing.assert_array_equal(np.isnan(result), np.isnan(inputs["V"]))
+@pytest.mark.parametrize(
+    ("target", "offsets", "causal"),
+    [(RULE_TARGET, SELF, True), (RULE_TARGET, CROSS, False), ("sm_100a", CROSS, True), ("sm_80", SELF, False)],
+)
+def test_nothing_crosses_from_one_sequence_to_another(target, offsets, causal, execute):
+    """Only two sequences are finite, in any tensor. A weight of 0 would not cancel the others, or the padding."""
+    keys = 310 if offsets is CROSS else None
+    operator = varlen_attention(5, 1, 210, 32, kv_total=keys, causal=causal, dtype="float16")
+    (forward, backward), clean = ts.vjp(operator), packed(operator, **offsets)
+    clean["dO"] = clean["Q"][::-1].copy()
+    own = [sequences(clean)[n] for n in (0, 3 if offsets is SELF else 2)]
+    rows, keys = (np.r_[tuple(side)] for side in zip(*own, strict=True))
+    kept, inputs = {"Q": rows, "K": keys, "V": keys, "dO": rows}, dict(clean)
+    for name, index in kept.items():
+        inputs[name] = np.full_like(clean[name], np.inf if name == "K" else np.nan)
+        inputs[name][index] = clean[name][index]
+    seed = inputs.pop("dO")
+    saved = execute(by_rule(forward, target=target), *inputs.values())
+    found = execute(s := by_rule(backward, target=target), *inputs.values(), *saved, seed)
+    assert_fused(s, 210, len(clean["K"]))
+    for q, k in own:
+        expected = attend(clean["Q"][None, q], clean["K"][None, k], clean["V"][None, k], layout="blhd", causal=causal)
+        assert_close(saved[0][q], expected.output[0], expected.magnitude[0])
+    for ours, (name, theirs) in zip(found, gradients(clean, clean["dO"], causal).items(), strict=True):
+        np.testing.assert_allclose(ours[kept[name]].astype("float64"), theirs[kept[name]], 0, 2e-3 * abs(theirs).max())
+    assert not any(x[-10:].any() for x in (saved[0], *found))  # the padding
 
 
 @pytest.mark.slow
 def test_tables_are_linear_in_the_tokens():
-    """Each token has two bounds and a scaled copy of dO. A list of steps would take 512 bytes more."""
+    """Each token has a scaled copy of dO. A list of steps would take 512 bytes more."""
     _, backward = ts.vjp(varlen_attention(64, 1, 2**20, 32, causal=True), "V")
-    assert workspace_of(by_rule(backward)) < (9 + 2 * 32) * 2**20
+    assert workspace_of(by_rule(backward)) < (1 + 2 * 32) * 2**20
 
 
 @pytest.mark.slow
@@ -137,6 +154,74 @@ def test_a_declaration_that_looks_up_its_offsets(execute):
     q, k, v = (inputs[name][200:].astype("float64") for name in "QKV")
     weights = np.tril(1 / (1 + np.exp(-q @ k.T)))[-16:]
     assert_close(execute(s, *inputs.values())[-16:].astype("float16"), weights @ v, weights @ abs(v))
+
+
+def weights_within(offsets, where):
+    """Inputs, the sigmoid weights of each row's own sequence, and their product with V."""
+    Q, K, V = (te.placeholder((200, 32), "float16", name) for name in "QKV")
+    cu, b, d, n = te.placeholder((offsets,), "int32", "cu_seqlens"), axis(offsets, "b"), axis(32, "d"), axis(200, "n")
+    own = te.compute((200,), lambda i: te.sum((cu[b] <= i).astype("int32"), b), "own")
+    S = te.compute((200, 200), lambda i, j: te.sum(f32(Q[i, d]) * f32(K[j, d]), d), "S")
+    P = te.compute(S.shape, lambda i, j: te.if_then_else(own[i].equal(own[j]), te.sigmoid(S[i, j]), 0.0), "P")
+
+    def weighted(i, e):
+        return te.sum(f32(P[i, n].astype("float16")) * f32(V[n, e]), n, where=where(own[i], own[n]))
+
+    Y = te.compute(Q.shape, weighted, "Y")
+    return [Q, K, V, cu], P, Y
+
+
+@pytest.mark.parametrize("offsets", [[0, 30, 200], [150, -4, 30]])
+def test_restrict_keeps_the_mask_of_a_stage_that_others_read(offsets):
+    """Offsets in any order number the rows in ascending order."""
+    tensors, P, Y = weights_within(3, lambda a, b: a.equal(b))
+    s, inputs = ts.Schedule(operator := ts.Operator(tensors, [P, Y]), RULE_TARGET), packed(operator, cu_seqlens=offsets)
+    s.restrict("Y")
+    inputs["V"][0] = np.nan
+    q, k, v = (inputs[name].astype("float64") for name in "QKV")
+    own = (np.array(offsets)[:, None] <= np.arange(200)).sum(0)
+    weights = (own[:, None] == own) / (1 + np.exp(-q @ k.T))
+    found, output = ts.interpret(s, *inputs.values())
+    np.testing.assert_allclose(found, weights, 0, 1e-5)
+    assert np.isnan(output[:30]).all()
+    assert_close(output[30:].astype("float16"), weights[30:, 30:] @ v[30:], weights[30:, 30:] @ abs(v[30:]))
+
+
+def test_restrict_refuses_numbers_that_need_not_ascend():
+    tensors, _, Y = weights_within(3, lambda a, b: (a % 2).equal(b % 2))
+    with pytest.raises(ts.ScheduleError, match="must ascend"):
+        ts.Schedule(ts.Operator(tensors, [Y]), RULE_TARGET).restrict("Y")
+
+
+@pytest.mark.slow
+def test_bounds_for_each_row_in_a_mask_skip_blocks_in_both_passes(execute):
+    """A weight of 0 would not cancel the NaN in the middle sequence."""
+    Q, K, V = (te.placeholder((264, 32), "float16", name) for name in "QKV")
+    cu, b, d, n = te.placeholder((4,), "int32", "cu_seqlens"), axis(3, "b"), axis(32, "d"), axis(264, "n")
+    first = te.compute((264,), lambda i: te.max(te.if_then_else(cu[b] <= i, cu[b], 0), b), "first")
+    stop = te.compute((264,), lambda i: te.min(te.if_then_else(i < cu[b + 1], cu[b + 1], 264), b), "stop")
+    S = te.compute((264, 264), lambda i, j: te.sum(f32(Q[i, d]) * f32(K[j, d]), d), "S")
+    P = te.compute(S.shape, lambda i, j: te.if_then_else(te.all(first[i] <= j, j < stop[i]), te.sigmoid(S[i, j]), 0.0))
+    Y = te.compute(Q.shape, lambda i, e: te.sum(f32(P[i, n].astype("float16")) * f32(V[n, e]), n), "Y")
+    operator = ts.Operator([Q, K, V, cu], [te.compute(Q.shape, lambda i, e: Y[i, e].astype("float16"), "O")])
+    forward, backward = ts.vjp(operator, "V")
+    inputs, chooser = packed(operator, cu_seqlens=[0, 128, 256, 264]), choosing(step=128)
+    inputs["Q"][128:256] = inputs["V"][128:256] = np.nan
+    output = execute(by_rule(forward, chooser=chooser), *inputs.values())
+    for result in (output, execute(by_rule(backward, chooser=chooser), *inputs.values(), output, inputs["Q"])):
+        np.testing.assert_array_equal(np.isnan(result), np.isnan(inputs["V"]))
+
+
+@pytest.mark.slow
+def test_a_reduction_of_scores_over_a_range_that_each_batch_looks_up(execute):
+    Q, K = (te.placeholder((3, 200, 32), "float16", name) for name in "QK")
+    bounds, d = te.placeholder((3, 2), "int32", "bounds"), axis(32, "d")
+    S = te.compute((3, 200, 200), lambda b, i, j: te.sum(f32(Q[b, i, d]) * f32(K[b, j, d]), d), "S")
+    Y = te.compute((3, 200), lambda b, i: te.max(S[b, i, j := te.reduce_axis((bounds[b, 0], bounds[b, 1]), "j")], j))
+    inputs = packed(operator := ts.Operator([Q, K, bounds], [Y]), bounds=[[3, 190], [-5, 7], [131, 900]])
+    scores = np.einsum("bid,bjd->bij", *(inputs[name].astype("float64") for name in "QK"))
+    expected = [x[:, max(start, 0) : stop].max(1) for x, (start, stop) in zip(scores, inputs["bounds"], strict=True)]
+    np.testing.assert_allclose(execute(by_rule(operator), *inputs.values()), expected, 0, 1e-4)
 
 
 MIXED = {"cu_seqlens": [2, 3, 3, 75, 76, 80], "lengths": [200, 9, 150, 0, 3]}
