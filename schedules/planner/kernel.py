@@ -365,6 +365,8 @@ def _with_chain(kernel: Kernel) -> Kernel:
     for name in kernel.reductions:
         if (reduced := set(kernel.wide(kernel.reduced(name)))) != {stream} and not reduced <= columns:
             raise Unfusable(f"{name} reduces across the tiles of {names[0]}")
+        if reduced != {stream} and has_ragged_k(kernel.op(name)):
+            raise Unfusable(f"{name} starts at a column that a tensor gives, where no tile of {names[-1]} can")
     kernel = replace(kernel, mmas=scores, stream=stream)
     kernel = replace(kernel, converted=_convertible(kernel))
     is_ragged = bool(kernel.gathered or loads(kernel.op(names[-1]).reduced[-1].size))

@@ -16,11 +16,12 @@ from tilesched.ir.indexing import divisors_of
 from tilesched.ir.matmul.contraction import Contraction, contraction, factors, is_matmul, scaled_contraction, unwidened
 from tilesched.ir.matmul.windows import is_unfolded
 from tilesched.ir.program import Operation
+from tilesched.ir.ranges import has_ragged_k
 from tilesched.ir.regions import is_gathered
 from tilesched.ir.rewrite import loads
-from tilesched.ir.runs import within_a_group
+from tilesched.ir.runs import grouped_axis, within_a_group
 from tilesched.schedule.placement import expanded
-from tilesched.schedule.plain import is_worth_inlining
+from tilesched.schedule.plain import is_view, is_worth_inlining
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.chains.conversion import widen_operands
 
@@ -245,6 +246,9 @@ def _looked_through(s: Schedule, name: str, operand: str) -> Schedule | None:
     """`s` with `operand` inlined, if the matmul then still reads two tensors, and no less directly."""
     if is_unfolded(s.program.operations[operand], s.program.by_name):
         return None
+    others = (op for op in s.program.readers(operand) if op.name != name and has_ragged_k(op))
+    if not is_view(s.program.operations[operand]) and any(grouped_axis(op, s.program) for op in others):
+        return None  # a packed sequence's matmul is made ready only in its chain, and needs this operand as it is
     trial = s.copy()
     trial.compute_inline(operand)
     before, after = (_distance(schedule, name) for schedule in (s, trial))

@@ -36,7 +36,8 @@ def without_row_mask(program: Program, op: Operation, gradient: Expr) -> Guarded
     """
     match gradient:
         case Call("select", (test, kept, Const(0.0) as zero)) if is_matmul(op) and (x := same_sequence(program, test)):
-            return all_of(x.tests), select(all_of(x.rest), kept, zero)
+            if x.numbers[0].buffer in sequence_numbers(program):  # or dV would lack the range of dK, and its kernel
+                return all_of(x.tests), select(all_of(x.rest), kept, zero)
         case Call("select", (test, kept, Const(0.0))) if row := grouped_axis(op, program):
             if all(var is row.var or var.kind != "axis" for var in test.variables):
                 return test, kept
