@@ -1,6 +1,7 @@
 """One side of one model, in a process of its own. The parent calls the methods of `Side` through `perform`."""
 
 import gc
+import os
 import time
 import traceback
 from functools import cache
@@ -35,6 +36,10 @@ def _compiled(module: Any, side: str, settings: Settings) -> Any:
 
 
 class Side:
+    def give_way(self) -> None:
+        """Give this process, and the compile workers that it starts, the lowest priority."""
+        os.nice(19)
+
     def build(self, model: str, dtype: str, settings: Settings) -> str:
         """Make the model, and return the name of its device."""
         self._settings, self._on_gpu = settings, settings.device == "cuda"

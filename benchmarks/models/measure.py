@@ -1,12 +1,12 @@
-"""Compile some models' sides at the same time, then time them one at a time while the others are idle."""
+"""Compile the models' sides with empty caches. Then compile them again, and time each while the others are idle."""
 
 import argparse
 import random
 import shutil
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +14,11 @@ from typing import Any
 
 from benchmarks.models.accuracy import Errors, summary
 from benchmarks.models.process import Process, SideFailed
-from benchmarks.models.sides import EAGER, PROFILED, RESTARTED, Settings
+from benchmarks.models.sides import BACKGROUND, EAGER, PROFILED, Settings
 
 Row = dict[str, Any]
 _TIMING_DEADLINE = 60
-_SLOWEST_FIRST = ("max-autotune", "tuned", "ours", "inductor", "aot-eager", EAGER)
+_REFERENCE = "float32"
 
 
 @dataclass
@@ -42,32 +42,59 @@ class _Entrant:
         print(f"{self.model}, {self.side}: {news}", file=sys.stderr, flush=True)
 
 
-def _reference(entrant: _Entrant, settings: Settings, path: Path) -> Path | None:
-    with entrant.recording_failure():
-        entrant.process.call("build", entrant.model, "float32", settings)
-        entrant.process.call("save_reference", path)
-    entrant.process.close()
-    return None if entrant.row["failure"] else path
+def _enter(model: str, side: str, options: argparse.Namespace) -> _Entrant:
+    caches = options.caches / f"{model}{'.tiny' if options.tiny else ''}.{side}"
+    return _Entrant(model, side, caches, Process(caches, options.deadline))
 
 
-def _compile(entrant: _Entrant, reference: Future[Path | None], settings: Settings, restart: bool) -> None:
-    """Leave the entrant's process ready for timing. If its compile is timed twice, the second process is that one."""
-    process, row = entrant.process, entrant.row
-    if entrant.side == EAGER:
-        figures = ["warm_up_seconds"]
-    elif any(path.is_file() for path in entrant.caches.rglob("*")):
-        figures = ["reused_seconds"]  # an earlier run's cache may be partial or stale, so this is neither of the others
-    else:
-        figures = ["cold_seconds", "cached_seconds"] if restart and entrant.side in RESTARTED else ["cold_seconds"]
-    with entrant.recording_failure():
-        for figure in figures:
-            process.restart()
-            row["device"] = process.call("build", entrant.model, "bfloat16", settings)
-            reference.result()  # its memory is free from here on
-            row[figure] = process.call("compile", entrant.side)
-            entrant.tell(f"{figure} = {row[figure]:.1f}")
-        if path := reference.result():
-            entrant.errors = process.call("errors", path)
+def _build(entrant: _Entrant, options: argparse.Namespace) -> None:
+    settings = Settings(options.device, options.tiny, options.trials, options.log, options.target)
+    dtype = _REFERENCE if entrant.side == _REFERENCE else "bfloat16"
+    entrant.row["device"] = entrant.process.call("build", entrant.model, dtype, settings)
+
+
+def _compile(entrant: _Entrant, figure: str) -> None:
+    entrant.row[figure] = entrant.process.call("compile", entrant.side)
+    entrant.tell(f"{figure} = {entrant.row[figure]:.1f}")
+
+
+def _for_each(entrants: Sequence[_Entrant], step: Callable[[_Entrant], None], jobs: int | None = None) -> None:
+    """Take a step with each entrant that has not failed, `jobs` at a time or else all at once."""
+
+    def attempt(entrant: _Entrant) -> None:
+        with entrant.recording_failure():
+            step(entrant)
+
+    pool = ThreadPoolExecutor(jobs or len(entrants) or 1)
+    try:
+        list(pool.map(attempt, [x for x in entrants if not x.row["failure"]]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def compile_cold(models: Sequence[str], options: argparse.Namespace) -> dict[tuple[str, str], Row]:
+    """Fill the empty caches. Returns the start of a row for each model and side that had one."""
+
+    def fill(entrant: _Entrant) -> None:
+        if entrant.side in BACKGROUND:
+            entrant.process.call("give_way")
+        _build(entrant, options)
+        _compile(entrant, "cold_seconds")
+        entrant.process.close()
+
+    entrants = [_enter(model, side, options) for model in models for side in options.sides if side != EAGER]
+    for entrant in (x for x in entrants if x.side in options.cold):
+        shutil.rmtree(entrant.caches, ignore_errors=True)
+    entrants = [x for x in entrants if not any(path.is_file() for path in x.caches.rglob("*"))]
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            background = pool.submit(_for_each, [x for x in entrants if x.side in BACKGROUND], fill)
+            _for_each([x for x in entrants if x.side not in BACKGROUND], fill, options.jobs)
+            background.result()
+        finally:
+            for entrant in entrants:
+                entrant.process.close()
+    return {(x.model, x.side): x.row for x in entrants}
 
 
 def _race(entrants: Sequence[_Entrant], rounds: int, profiles: Path | None) -> None:
@@ -92,24 +119,31 @@ def _race(entrants: Sequence[_Entrant], rounds: int, profiles: Path | None) -> N
                 entrant.tell(f"failed in {failure}")
 
 
-def measure(models: Sequence[str], options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+def measure(
+    models: Sequence[str], cold: Mapping[tuple[str, str], Row], options: argparse.Namespace, scratch: Path
+) -> Iterator[Row]:
     """A row for each of `models`, all of whose sides must fit in the GPU's memory together."""
-    settings = Settings(options.device, options.tiny, options.trials, options.log, options.target)
 
-    def enter(model: str, side: str) -> _Entrant:
-        size = ".tiny" if options.tiny else ""
-        caches = (options.caches or scratch) / f"{model}{size}.{side}"
-        if side in options.cold:
-            shutil.rmtree(caches, ignore_errors=True)
-        return _Entrant(model, side, caches, Process(caches, options.deadline))
+    def start(entrant: _Entrant) -> None:
+        _build(entrant, options)
+        if entrant.side == _REFERENCE:
+            entrant.process.call("save_reference", scratch / f"{entrant.model}.pt")
+            entrant.process.close()
 
-    references = {model: enter(model, "float32") for model in models}
-    entrants = [enter(model, side) for side in _SLOWEST_FIRST if side in options.sides for model in models]
-    pool = ThreadPoolExecutor(options.jobs)
+    def warm_up(entrant: _Entrant) -> None:
+        # An earlier run's cache may be partial or stale, so its time is neither cold nor cached.
+        figure = "cached_seconds" if "cold_seconds" in entrant.row else "reused_seconds"
+        _compile(entrant, "warm_up_seconds" if entrant.side == EAGER else figure)
+        if not references[entrant.model].row["failure"]:
+            entrant.errors = entrant.process.call("errors", scratch / f"{entrant.model}.pt")
+
+    references = {model: _enter(model, _REFERENCE, options) for model in models}
+    entrants = [_enter(model, side, options) for model in models for side in options.sides]
+    for entrant in entrants:
+        entrant.row |= cold.get((entrant.model, entrant.side), {})
     try:
-        paths = {name: pool.submit(_reference, x, settings, scratch / f"{name}.pt") for name, x in references.items()}
-        for job in [pool.submit(_compile, x, paths[x.model], settings, not options.no_cached) for x in entrants]:
-            job.result()
+        _for_each([*references.values(), *entrants], start)
+        _for_each(entrants, warm_up, options.jobs)
         for model in models:
             own = {x.side: x for x in entrants if x.model == model}
             _race(list(own.values()), options.rounds, options.profile)
@@ -120,9 +154,8 @@ def measure(models: Sequence[str], options: argparse.Namespace, scratch: Path) -
             sides = {side: own[side].row for side in options.sides}
             devices = [row.pop("device") for row in sides.values() if "device" in row]
             row: Row = {"name": model, "device": devices[0] if devices else None, "tiny": options.tiny}
-            row |= {"jobs": options.jobs, "compiled_with": list(models), "trials": options.trials}
+            row |= {"jobs": options.jobs, "trials": options.trials}
             yield row | {"reference_failure": references[model].row["failure"], "sides": sides}
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
         for entrant in (*references.values(), *entrants):
             entrant.process.close()

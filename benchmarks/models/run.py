@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.models.measure import measure
+from benchmarks.models.measure import compile_cold, measure
 from benchmarks.models.sides import EAGER, GIB, OURS, PEERS
 from benchmarks.models.table import lines, table
 from tilesched.autotune.log import now, versions
 
-_REFERENCE_SIDES = 3  # the float32 reference, which ends before the sides start, takes about the memory of so many
+_REFERENCE_SIDES = 3  # the float32 reference, which ends before the sides run, takes about the memory of so many
 _PACKAGES = ("torch", "triton", "transformers", "timm")
 
 
@@ -31,9 +31,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=4, help="the sides that compile at the same time, whose autotuners share the GPU")
     add("--caches", type=_path, help="keep the compile caches here, and reuse those already here")
     add("--cold", nargs="+", choices=sides, default=[], help="empty these sides' caches first")
-    add("--no-cached", action="store_true", help="do not time a second compile, in a fresh process")
-    add("--deadline", type=float, default=300, help="the seconds in which a side must start and compile")
-    add("--memory", type=float, default=72, help="GiB; models are compiled together while their sides should fit")
+    add("--deadline", type=float, default=600, help="the seconds in which a side must start and compile")
+    add("--memory", type=float, default=72, help="GiB; models are loaded together while their sides should fit")
     add("--rounds", type=int, default=15, help="of about 0.1 s for each side")
     add("--trials", type=int, default=0, help="of the side `tuned`")
     add("--log", type=_path, help="of the side `tuned`")
@@ -70,12 +69,17 @@ def main(arguments: Sequence[str]) -> int:
         compileall.compile_dir(Path(__file__).parents[2] / package, quiet=2)
     installed = versions() | {x.name: x.version for x in metadata.distributions() if x.name in _PACKAGES}
     rows = []
-    with options.results.open("a", encoding="utf-8") as results:
-        for wave in waves(list(dict.fromkeys(options.names or GIB)), len(options.sides), options.memory):
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                for row in measure(wave, options, Path(scratch)):
-                    print(json.dumps(row | {"time": now(), "versions": installed}), file=results, flush=True)
-                    print(*lines(row), sep="\n", file=sys.stderr, flush=True)
-                    rows.append(row)
+    names = list(dict.fromkeys(options.names or GIB))
+    with (
+        options.results.open("a", encoding="utf-8") as results,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
+        options.caches = options.caches or Path(scratch)
+        cold = compile_cold(names, options)
+        for wave in waves(names, len(options.sides), options.memory):
+            for row in measure(wave, cold, options, Path(scratch)):
+                print(json.dumps(row | {"time": now(), "versions": installed}), file=results, flush=True)
+                print(*lines(row), sep="\n", file=sys.stderr, flush=True)
+                rows.append(row)
     print(table(rows))
     return int(any(row["reference_failure"] or any(x["failure"] for x in row["sides"].values()) for row in rows))

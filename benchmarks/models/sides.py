@@ -8,9 +8,9 @@ EAGER = "eager"
 PEERS = (EAGER, "inductor", "max-autotune", "aot-eager")
 """`aot-eager` traces a model but generates no code, which tests the harness cheaply."""
 OURS = ("ours", "tuned")
-RESTARTED = ("inductor", "ours", "aot-eager")
-"""The sides whose compile is timed again in a fresh process, with the warm cache."""
-PROFILED = ("inductor", "ours")
+BACKGROUND = ("max-autotune",)
+"""Their cold compiles take minutes, so all run at once, at the lowest priority."""
+PROFILED = ("inductor", "max-autotune", "ours")
 GIB = {"bert": 2, "vit": 2, "resnet": 3, "prefill": 5, "decode": 4, "train": 14}
 """The GPU memory to allow for a side of each model, estimated from its tensors' sizes."""
 
