@@ -24,6 +24,7 @@ from tilesched.ir.storage import place
 from tilesched.lower.grid import position
 from tilesched.schedule.grid import max_trip_count
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedule.segments import run_count
 
 _UNKNOWN_EXTENT = 1024  # for an extent that is read from a tensor
 _LONGEST_KNOWN = 2**20
@@ -109,7 +110,7 @@ def typical_trips(program: Program, loop: For) -> Expr:
     """The extent of a loop, with an estimate for that of a segmented grid."""
     if loop.kind != "block" or not loads(loop.stop):
         return loop.typical or loop.stop
-    cuts = program.operations[loads(loop.stop)[0].buffer].reduced[0].size - 1
+    cuts = run_count(program, loads(loop.stop)[0].buffer) - 1
     return maximum(max_trip_count(loop) - cuts // 2, cuts)
 
 

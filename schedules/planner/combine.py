@@ -25,7 +25,7 @@ _STREAM_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _MOST_WAVES = 8
 _TERMS_A_ROW = 4  # that take as long as storing and merging a row of a split
 _UNKNOWN_STEPS = 64
-_BALANCED_BYTES = 2**23  # of a cache's capacity for each SM; reading them takes some thirty times a small launch
+_BALANCED_BYTES = 2**22  # of a cache's capacity for each SM
 _BALANCED_STEPS, _MOST_BALANCED_ROWS = 16, 256
 _SMALL_BLOCKS = 2  # on each SM, where a block is only a few warps
 

@@ -9,6 +9,7 @@ from functools import reduce
 from tilesched.errors import ScheduleError
 from tilesched.ir.dataflow import dependents
 from tilesched.ir.program import Operation
+from tilesched.ir.rewrite import loads
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.schedule import Schedule
@@ -222,6 +223,14 @@ def _with_partial_results(s: Schedule, kernel: Kernel, part: Loop) -> Kernel:
     return replace(kernel, program=s.program, labels=labels, extents=extents, results=results)
 
 
+def _is_dynamic(s: Schedule, nest: Nest, is_packed: bool) -> bool:
+    """Whether blocks take whichever tile is free. No fixed order shares out all packed sequences evenly."""
+    if s.target.supports("launch control"):
+        return s.choose("launch control", [is_packed, not is_packed])
+    is_alone = not any(loop.find(s.program).kind == "cluster" for loop in s.loops(nest.kernel.matmuls[0].name))
+    return is_packed and is_alone and s.target.supports("suspended wait") and s.choose("dynamic", [True, False])
+
+
 def launch(s: Schedule, nest: Nest) -> None:
     """Give the tiles to blocks: persistent ones, if there are matmuls.
 
@@ -231,7 +240,9 @@ def launch(s: Schedule, nest: Nest) -> None:
     if not nest.grid:
         return
     (*others, last), kernel, band = nest.grid, nest.kernel, nest.band
-    if kernel.chained and nest.stream and not (nest.is_split or kernel.is_ragged):  # those look up their own loops
+    is_packed = bool(loads(last.find(s.program).stop))
+    is_looked_up = nest.is_split or (kernel.is_ragged and not is_packed)  # such kernels look up their own loops
+    if kernel.chained and nest.stream and not is_looked_up:
         uneven = last.find(s.program).var in nest.stream.find(s.program).stop.variables
         while len(others) > 1:
             others[:2] = [s.fuse(others[0], others[1])]
@@ -240,6 +251,6 @@ def launch(s: Schedule, nest: Nest) -> None:
             band = s.choose("band", [b for b in (8, 4, 16, 2, 32, 64, 128, 1) if b <= max(count, 1)])
     s.bind([*others, last])
     if kernel.matmuls:
-        s.persist(last, s.target.supports("launch control") and s.choose("launch control", [False, True]))
+        s.persist(last, _is_dynamic(s, nest, is_packed and bool(kernel.chained)))
     if band:
         s.rasterize(others[-1], last, band)

@@ -14,16 +14,23 @@ from tilesched.ir.rewrite import loads
 from tilesched.ir.runs import group_cuts, grouped_axis, within_a_group
 from tilesched.schedule.handles import Loop, Stage
 from tilesched.schedule.schedule import Schedule
+from tilesched.schedule.segments import run_count
 
 _MOST_RUNS_IN_A_BLOCK = 130
 """Listing the runs is quadratic in their number. With more, a launch for each step is faster than one for all."""
 _FEW_RUNS = 16
+_LINES = 16  # of the table, for each block
 GATHERED_COLUMNS = 1024  # with more, loads by threads slow a matmul by more than a copy of its rows takes
 
 
 def is_grouped(op: Operation, program: Program) -> bool:
     """Whether a matmul's rows, or its K, come in runs."""
     return has_ragged_k(op) or grouped_axis(op, program) is not None
+
+
+def is_packed(chained: Operation, program: Program) -> bool:
+    """Whether a chain's rows look up the range of its stream, as packed sequences do."""
+    return bool(grouped_axis(chained, program) and loads(chained.reduced[-1].size))
 
 
 def unshare_gathers(s: Schedule) -> None:
@@ -45,32 +52,36 @@ def segment_groups(s: Schedule, matmul: Stage) -> None:
     """Call it when `matmul` is in its tile's loop, before its operands are staged. An ordinary one stays as it is."""
     if axis := grouped_axis(matmul.operation(s.program), s.program):
         outermost = next(loop for loop in s.program.paths[matmul.name] if loop.var in axis.start.variables)
-        fuse_table(s, s.segment(Loop(outermost.var.name)))
+        loop = Loop(outermost.var.name)
+        fuse_table(s, s.segment(loop, staged=_fits_a_block(trial := s.copy(), trial.segment(loop))))
 
 
 def segment_sequences(s: Schedule, chained: Stage) -> bool:
-    """The same for a chain whose rows look up the range of its stream, as packed sequences do. Returns if they do."""
-    op = chained.operation(s.program)
-    if is_packed := bool(grouped_axis(op, s.program) and loads(op.reduced[-1].size)):
+    """The same for a chain over packed sequences. Returns whether it is one."""
+    if found := is_packed(chained.operation(s.program), s.program):
         segment_groups(s, chained)
-    return is_packed
+    return found
+
+
+def _fits_a_block(s: Schedule, table: Stage) -> bool:
+    return (as_int(run_count(s.program, table.name)) or math.inf) <= _MOST_RUNS_IN_A_BLOCK
 
 
 def fuse_table(s: Schedule, table: Stage) -> None:
     """Fill the table of `segment` in one launch, each of whose blocks works out all the runs for itself."""
-    runs = as_int(table.operation(s.program).reduced[0].size)
-    if runs is None or runs > _MOST_RUNS_IN_A_BLOCK:
+    if not _fits_a_block(s, table):
         return
-    s.bind(lines := s.split(s.axes(table)[0], 16)[0])
-    fused = [table.name]
+    s.bind(lines := s.split(s.axes(table)[0], _LINES)[0])
+    fused, tile = [table.name], table.operation(s.program).axes[0].var
     for name, op in reversed(s.program.operations.items()):
-        readers, size = s.program.readers(name), math.prod(axis.size.high for axis in op.spatial)
+        readers = s.program.readers(name)
+        size = math.prod(axis.size.high for axis in op.spatial if axis.var is not tile)
         is_private = readers and all(reader.name in fused for reader in readers) and not s.program.is_output(name)
         if is_private and not s.program.paths[name] and size <= _MOST_RUNS_IN_A_BLOCK >= _longest_sum(op):
             s.compute_at(name, lines)
             s.set_memory(name, "shared")
             fused.append(name)
-    s.specialize(fused, "table", 4 if runs < _FEW_RUNS else 32)
+    s.specialize(fused, "table", 4 if run_count(s.program, table.name).high < _FEW_RUNS else 32)
 
 
 def _longest_sum(op: Operation) -> int:

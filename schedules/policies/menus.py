@@ -19,7 +19,7 @@ from tilesched.schedule.terms import MOST_TERMS
 from tilesched.schedules.planner.chains.operands import chain_vectors, scale_copies, shared_with
 from tilesched.schedules.planner.chains.packing import FEW_ROWS
 from tilesched.schedules.planner.emit import Nest, Tiling, emit_loops
-from tilesched.schedules.planner.groups import spare_tiles
+from tilesched.schedules.planner.groups import is_packed, spare_tiles
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel, Mma, label_variable
 from tilesched.schedules.planner.matmuls import term_pairs
 from tilesched.schedules.planner.operands import run_length, tiles_of
@@ -182,6 +182,10 @@ class Footprint:
     def has_terms(self) -> bool:
         """Whether an operand is split into terms, so that a chained matmul is a loop of instructions."""
         return any(len(self.kernel.reduced(x.name)) > 1 for x in self.kernel.chained)
+
+    @cached_property
+    def is_packed(self) -> bool:
+        return self.kernel.is_ragged and is_packed(self.kernel.op(self.kernel.chained[0].name), self.kernel.program)
 
     @property
     def is_fp8(self) -> bool:

@@ -212,7 +212,7 @@ def _steps(s: Schedule, footprint: Footprint, rows: int, warpgroups: int) -> lis
         step
         for step in options
         if footprint.registers(step) <= largest
-        and (warpgroups < 3 or (n <= 192 and not kernel.is_ragged))
+        and (warpgroups < 3 or (n <= 192 and (not kernel.is_ragged or footprint.is_packed)))
         and held + 2 * step * streamed <= s.target.shared_bytes
         and footprint.is_worthwhile(step)
         and (not kernel.crossed or _can_cross(s, footprint, rows, step))
@@ -235,7 +235,8 @@ def _can_cross(s: Schedule, footprint: Footprint, rows: int, step: int) -> bool:
 def _tile_chain(s: Schedule, footprint: Footprint, rows: int, step: int) -> Nest:
     """Two blocks of a cluster may share what they stream."""
     kernel = footprint.kernel
-    blocks = s.choose("cluster", [1] if menus.masks(kernel) or footprint.extents[0] <= rows else [2, 1])
+    is_alone = menus.masks(kernel) or footprint.extents[0] <= rows or footprint.is_packed
+    blocks = s.choose("cluster", [1] if is_alone else [2, 1])
     nest = footprint.tile(s, rows, step, blocks)
     if footprint.is_fp8:
         s.interleave(kernel.chained[0].name)

@@ -70,10 +70,10 @@ def test_the_emulator_notices_a_response_that_is_not_released(monkeypatch):
         emulate(s, *inputs_for(op))
 
 
-def test_hopper_refuses_it():
-    s = ts.Schedule(gemm(128, 128, 64), "sm_90a")
+def test_ampere_refuses_it():
+    s = ts.Schedule(gemm(128, 128, 64), "sm_80")
     s.bind(rows := s.split(s.axes("C")[0], 64)[0])
-    with pytest.raises(ts.ScheduleError, match="sm_90a has no cluster launch control"):
+    with pytest.raises(ts.ScheduleError, match="sm_80 has no dynamic tile scheduler"):
         s.persist(rows, dynamic=True)
 
 

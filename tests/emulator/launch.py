@@ -13,6 +13,7 @@ from tests.emulator.tma import Im2colMap, PaddingMap, TensorMap
 from tilesched.codegen.build import completed
 from tilesched.ir.dtypes import byte_count, is_float, is_packed, numpy_type
 from tilesched.ir.evaluate import evaluate
+from tilesched.lower.expand import global_buffers
 from tilesched.lower.passes import lower
 from tilesched.runtime.binding import bind_inputs, dense_view, locate
 from tilesched.runtime.plan import Scalar
@@ -58,7 +59,7 @@ def run(program, launches, /, *inputs, memory=None, located=(), aliases=(), **sc
     aliases = dict([*program.signature.updates, *aliases])
     signature, memory, regions = program.signature, memory or GlobalMemory(), {}
     values = bind_inputs(signature, [(array.shape, array.dtype.name) for array in inputs], scalars, on_host=True)
-    for tensor in (buffer for buffer in program.buffers if buffer.memory == "global"):
+    for tensor in global_buffers(program, launches):
         size = byte_count(math.prod(tensor.shape_at(values)), tensor.dtype)
         regions[tensor.name] = regions.get(aliases.get(tensor.name)) or memory.allocate(tensor.name, size)
         locate(values, tensor, dense_view(tensor, values, regions[tensor.name].base))

@@ -34,6 +34,7 @@ class Anonymous:
         ops, buffers = [op for op, _ in operations(unit.body)], unit.storage.buffers
         loops = [node for node, _ in descend(unit.body) if isinstance(node, For)]
         read = [x.buffer for x in loads(*(e for loop in loops for e in (loop.start, loop.stop)))]
+        read += [unit.counter] if unit.counter else []
         written = dict.fromkeys(op.name for op in ops)
         touched = dict.fromkeys([*written, *(source for op in ops for source in op.sources), *read])
         # The order of a sum's terms depends on their names, so variables are numbered where they are declared.
@@ -55,6 +56,7 @@ class Anonymous:
         roles = [replace(role, name=self._placeholder("role", role.name)) for role in unit.roles.values()]
         storage = replace(unit.storage, buffers=own, formats=formats)
         unit = replace(unit, name="", storage=storage, roles={x.name: x for x in roles}, body=rename(unit.body))
+        unit = replace(unit, counter=unit.counter and self._placeholder("tensor", unit.counter))
 
         self.digest = hashlib.sha256(json.dumps(encode(_structure(unit))).encode()).hexdigest()
         is_matmul, is_reduction = any(instruction_of(op).kind for op in ops), any(op.combiner for op in ops)

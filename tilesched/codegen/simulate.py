@@ -19,7 +19,7 @@ from tilesched.ir.dtypes import is_packed, numpy_type
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.program import Program
 from tilesched.ir.signature import Signature, Tensor, Values
-from tilesched.lower.expand import Lowered
+from tilesched.lower.expand import Lowered, global_buffers
 from tilesched.lower.passes import lower
 from tilesched.runtime.binding import bind_inputs, dense_view, locate
 from tilesched.runtime.kernel import Kernel
@@ -81,8 +81,8 @@ def run(
     clusters: int = RESIDENT_CLUSTERS,
 ) -> Any:
     """Runs `launches`, the result of lowering `program`, whose guards must hold."""
-    signature, values = program.signature, _located(program, values)
-    memory = {tensor.name: _allocate(tensor, values) for tensor in _in_global_memory(program)}
+    signature, values = program.signature, _located(program, launches, values)
+    memory = {tensor.name: _allocate(tensor, values) for tensor in _in_global_memory(program, launches)}
     memory |= {output: memory[source] for output, source in signature.updates}
 
     def contents(tensor: Tensor) -> Any:
@@ -133,24 +133,24 @@ def _lowered(schedule: Schedule) -> tuple[Program, list[Lowered]]:
     return schedule.program, launches
 
 
-def _in_global_memory(program: Program) -> list[Tensor]:
-    return [Tensor(b.name, b.shape, b.dtype) for b in program.buffers if b.memory == "global"]
+def _in_global_memory(program: Program, launches: Sequence[Lowered]) -> list[Tensor]:
+    return [Tensor(b.name, b.shape, b.dtype) for b in global_buffers(program, launches)]
 
 
 def _has_output(signature: Signature, values: Values) -> bool:
     return any(0 not in tensor.shape_at(values) for tensor in signature.outputs)
 
 
-def _located(program: Program, values: Values) -> Values:
+def _located(program: Program, launches: Sequence[Lowered], values: Values) -> Values:
     """`values` with dense strides and null addresses: guards test only alignment, and the simulator allocates."""
     values = dict(values)
-    for tensor in _in_global_memory(program):
+    for tensor in _in_global_memory(program, launches):
         locate(values, tensor, dense_view(tensor, values, 0))
     return values
 
 
 def _unmet(program: Program, launches: Sequence[Lowered], values: Values) -> str | None:
-    values = _located(program, values)
+    values = _located(program, launches, values)
     guards = (guard for launch in launches for guard in launch.guards.items() if _has_output(program.signature, values))
     return next((words for condition, words in guards if not evaluate(condition, values)), None)
 

@@ -221,7 +221,7 @@ class For(Nest):
     kind: Literal["serial", "unroll", "block", "cluster", "launch", "scan"] = "serial"
     persistent: bool = False
     dynamic: bool = False
-    """A persistent block takes each next tile from a block that has not started (cluster launch control)."""
+    """A persistent block takes whichever tile is free next, by cluster launch control or from an atomic counter."""
     band: int = 0
     """Rasterization: blocks visit this many iterations of this loop for each iteration of the next block loop."""
     paired: bool = False

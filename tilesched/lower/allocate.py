@@ -21,7 +21,7 @@ def allocate(unit: Unit) -> Unit:
     end = 0
     for name in sorted(layouts, key=lambda name: -layouts[name].alignment):  # so that none needs padding
         offsets[name], end = end, end + sizes[name]
-    responses = _responses(unit) if unit.steals else None
+    responses = _responses(unit) if unit.steals or unit.counter else None
     if responses:
         offsets[responses.name], end = end, end + responses.stages * RESPONSE_BYTES
     for channel in (*unit.channels, *filter(None, [responses])):
@@ -40,7 +40,7 @@ def allocate(unit: Unit) -> Unit:
 
 
 def _responses(unit: Unit) -> Channel:
-    """The ring of cluster launch control. Every warp of the cluster that runs a role releases each response."""
+    """The ring of a dynamic tile scheduler. Every warp of the cluster that runs a role releases each response."""
     readers = (
         (1 if unit.is_single_thread(name) else role.warps) * unit.cluster_size // (2 if unit.leads(name) else 1)
         for name, role in unit.roles.items()

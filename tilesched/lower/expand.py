@@ -12,6 +12,7 @@ from tilesched.arch.frame import TmemUse, emit_block_signal
 from tilesched.arch.signals import Signals
 from tilesched.arch.site import Arguments, Site
 from tilesched.arch.sm90 import start
+from tilesched.arch.sm90.tile_counter import counted_tiles
 from tilesched.arch.sm100.launch_control import stolen_tiles
 from tilesched.arch.target import WARPGROUP, launch_registers
 from tilesched.ir.dtypes import INDEX, is_tuple
@@ -31,7 +32,7 @@ from tilesched.ir.lowered.thread import (
     u32,
     variables_of,
 )
-from tilesched.ir.program import Alloc, Body, For, If, Let, Role, descend
+from tilesched.ir.program import Alloc, Body, Buffer, For, If, Let, Program, Role, descend
 from tilesched.ir.rewrite import substitute
 from tilesched.lower.budgets import resident_blocks
 from tilesched.lower.early_loads import AwaitPreviousKernel, with_early_loads
@@ -54,6 +55,12 @@ class Lowered:
         """This launch with some of its scalars given."""
         arguments = {var: with_values(recipe, values) for var, recipe in self.arguments.items()}
         return replace(self, arguments=arguments, guards={substitute(x, values): y for x, y in self.guards.items()})
+
+
+def global_buffers(program: Program, launches: Sequence[Lowered]) -> list[Buffer]:
+    """The tensors in global memory: those of `program`, and the counters that lowering has added to its `launches`."""
+    counters = (x.unit.storage.buffers[x.unit.counter] for x in launches if x.unit.counter)
+    return [*(buffer for buffer in program.buffers if buffer.memory == "global"), *dict.fromkeys(counters)]
 
 
 def with_values(recipe: Scalar | TensorMap, values: dict[Var, Expr]) -> Scalar | TensorMap:
@@ -188,7 +195,8 @@ def _role(unit: Unit, role: Role, site: Site, number: int) -> None:
         (loop,) = loops
         _statements(stream[: stream.index(loop)], site, signals)
         bounds = replace(loop, body=()).changed(Scalars(site).value)
-        with stolen_tiles(signals, unit.responses, bounds, role.name == _asking_role(unit)):
+        tiles = partial(counted_tiles, counter=unit.counter) if unit.counter else stolen_tiles
+        with tiles(signals, unit.responses, bounds, role.name == _asking_role(unit)):
             _statements(loop.body, site, signals)
         _statements(stream[stream.index(loop) + 1 :], site, signals)
 

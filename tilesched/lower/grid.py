@@ -57,7 +57,11 @@ def map_to_grid(unit: Unit) -> Unit:
     extents = list(cluster.values())
     lets = [Let(var, BLOCK // math.prod(extents[n + 1 :]) % extents[n]) for n, var in enumerate(cluster)]
     lets += [Let(counts[loop.var], loop.stop) for loop in blocks if loop.var in counts]
-    steals = any(loop.dynamic for loop in blocks)
+    if unit.counter and size > 1:
+        raise ScheduleError(
+            f"build: on {unit.target}, only single blocks take tiles dynamically. Leave out cluster or dynamic=True."
+        )
+    steals = any(loop.dynamic for loop in blocks) and not unit.counter
     unit = replace(unit, persistent=persistent and not steals, steals=steals, tickets=tickets)
     return replace(unit, body=(*lets, *body), cluster=cluster, clusters=tiles)
 

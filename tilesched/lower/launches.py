@@ -14,8 +14,22 @@ from tilesched.arch.target import BLOCK_WARPS, WARPGROUP, Target
 from tilesched.errors import ScheduleError
 from tilesched.frontend.stages import whole_axis
 from tilesched.ir.dtypes import is_tuple
-from tilesched.ir.expr import ZERO, Expr, Var, cast, const
-from tilesched.ir.program import Alloc, Body, For, Operation, Program, Role, Statement, identity, operations, transform
+from tilesched.ir.expr import ONE, ZERO, Expr, Var, cast, const
+from tilesched.ir.program import (
+    Alloc,
+    Body,
+    Buffer,
+    For,
+    Operation,
+    Program,
+    Role,
+    Statement,
+    descend,
+    identity,
+    operations,
+    transform,
+)
+from tilesched.ir.reducer import Combiner
 from tilesched.ir.storage import place
 from tilesched.ir.text import listing, unique
 from tilesched.lower.horizontal import fuse_horizontally
@@ -27,6 +41,7 @@ from tilesched.schedule.loops import split
 
 T = TypeVar("T")
 _FILLED = 2048  # elements for each block
+_COUNTS_TILES = "it counts the tiles that blocks have taken"
 
 
 def split_launches(program: Program, target: Target, name: str) -> list[Unit]:
@@ -77,7 +92,16 @@ def launch_bodies(program: Program, statements: Iterable[Statement]) -> list[lis
 
 
 def _units(program: Program, target: Target, name: str, body: list[Statement], is_one_of_several: bool) -> list[Unit]:
-    return [*_fills(program, target, name, body, False), _unit(program, target, tuple(body), name, is_one_of_several)]
+    units = _fills(program, target, name, body, False)
+    unit = _unit(program, target, tuple(body), name, is_one_of_several)
+    dynamic = next((node for node, _ in descend(body) if isinstance(node, For) and node.dynamic), None)
+    if dynamic is None or target.supports("launch control"):
+        return [*units, unit]
+    counter = Buffer(unique(f"{dynamic.var.name}_taken", program.by_name), (ONE,), "int32", why=_COUNTS_TILES)
+    fill = _filled(program, counter, "add")
+    storage = replace(unit.storage, buffers=unit.storage.buffers | {counter.name: counter})
+    zeroing = _unit(fill, target, fill.body, f"{name}_fill", True)
+    return [*units, zeroing, replace(unit, storage=storage, counter=counter.name)]
 
 
 def _fills(program: Program, target: Target, name: str, body: list[Statement], across_chunks: bool) -> list[Unit]:
@@ -89,10 +113,14 @@ def _fills(program: Program, target: Target, name: str, body: list[Statement], a
 
 def _initial_fill(program: Program, op: Operation) -> Program:
     """The launch before a scatter, which sets its result to the combiner's identity, or that which zeroes flags."""
-    buffer = program.by_name[op.name]
+    return _filled(program, program.by_name[op.name], (op.store and op.store.combiner) or "add")
+
+
+def _filled(program: Program, buffer: Buffer, combiner: Combiner) -> Program:
+    name = buffer.name
     axes = tuple(whole_axis(f"i{d}", ZERO, extent) for d, extent in enumerate(buffer.shape))
-    value = cast(buffer.dtype, identity((op.store and op.store.combiner) or "add", buffer.dtype))
-    return spread_over_blocks(Program(program.signature, (buffer,), (Operation(op.name, axes, value),)), op.name)
+    value = cast(buffer.dtype, identity(combiner, buffer.dtype))
+    return spread_over_blocks(Program(program.signature, (buffer,), (Operation(name, axes, value),)), name)
 
 
 def spread_over_blocks(program: Program, name: str) -> Program:

@@ -29,7 +29,8 @@ def ping_pong_tiles(unit: Unit) -> Unit:
     *before, tiles = unit.body
     if len(roles := list(dict.fromkeys(map(role_of, staged)))) > 1:
         raise ScheduleError(f"build: only one role can have two stages of its registers, not {listing(roles)}.")
-    if not isinstance(tiles, For) or tiles.kind != "block" or unit.steals or any(x.ping_pong for x in unit.tasks):
+    is_dynamic = unit.steals or unit.counter
+    if not isinstance(tiles, For) or tiles.kind != "block" or is_dynamic or any(x.ping_pong for x in unit.tasks):
         raise ScheduleError(
             f"build: the two stages of {staged[0].name} alternate tiles (ping-pong), so they need persist, "
             "and cannot go with dynamic=True or take_turns."

@@ -34,7 +34,7 @@ def share_of(unit: Unit, body: Body, role: str) -> Body:
 def _prologue_and_epilogue(unit: Unit) -> tuple[Body, Body]:
     """The kernel's setup and teardown. No block may signal uninitialised barriers, or free TMEM its pair uses."""
     scope: Scope = "cluster" if unit.signals_peers else "block"
-    has_barriers = unit.steals or any(x.full_arrivals for x in unit.channels)
+    has_barriers = unit.responses or any(x.full_arrivals for x in unit.channels)
     prologue: Body = (Fence("", "init"), Sync("", scope)) if has_barriers else ()
     if not unit.tmem_columns:  # the first block gets the last releases of cluster launch control
         return prologue, (Sync("", "warp"), Sync("", scope)) if unit.steals and scope == "cluster" else ()

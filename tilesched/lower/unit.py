@@ -40,6 +40,8 @@ class Unit:
     """Only as many clusters are launched as can be resident."""
     steals: bool = False
     """Clusters take over those that have not started, through the ring `responses`."""
+    counter: str | None = None
+    """Or else persistent blocks take their tiles from this atomic counter, and pass them on through that ring."""
     responses: Channel | None = None
     tickets: str | None = None
     """Tiles wait for earlier ones, so blocks take their numbers from a counter, at the end of this buffer."""

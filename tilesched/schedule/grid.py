@@ -77,8 +77,8 @@ def cluster(program: Program, target: Target, handle: Loop, pair: bool | None = 
 
 def persist(program: Program, target: Target, handle: Loop, dynamic: bool | None = None) -> tuple[Program, None]:
     loop = _bound(program, handle)
-    if dynamic and not target.supports("launch control"):
-        raise Refusal(f"{target} has no cluster launch control. Leave out dynamic=True.")
+    if dynamic and not target.supports("suspended wait"):
+        raise Refusal(f"{target} has no dynamic tile scheduler. Leave out dynamic=True.")
     return program.replaced(loop, replace(loop, persistent=True, dynamic=bool(dynamic))), None
 
 

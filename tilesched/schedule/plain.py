@@ -3,7 +3,8 @@
 import math
 from contextlib import suppress
 
-from tilesched.arch.common.threads import reduces_across_lanes
+from tilesched.arch.common.threads import has_a_warp_for_each, reduces_across_lanes
+from tilesched.arch.target import WARPGROUP
 from tilesched.errors import ScheduleError
 from tilesched.ir.expr import ONE, Call, as_int
 from tilesched.ir.matmul.windows import is_unfolded, zero_padded
@@ -16,6 +17,7 @@ from tilesched.schedule.schedule import Schedule
 
 # For a block of 4 warps: a few elements a thread, one reduction a thread, or a few reductions a warp.
 _ELEMENTS, _REDUCTIONS, _SHARED_REDUCTIONS = 1024, 128, 16
+_SMALL_TABLE = 2048  # entries, for each of which a GPU has a warp to spare
 _DEEPEST_INLINED = 40
 
 
@@ -50,6 +52,8 @@ def _keeps_the_layout(program: Program, op: Operation) -> bool:
 
 
 def elements_per_block(op: Operation) -> int:
+    if has_a_warp_for_each(op, _SMALL_TABLE):
+        return WARPGROUP
     return _ELEMENTS if not op.combiner else _SHARED_REDUCTIONS if reduces_across_lanes(op) else _REDUCTIONS
 
 

@@ -202,13 +202,14 @@ class Schedule:
         options = {"ranges": bool(ranges) or None, "finite": bool(finite) or None}
         self._apply(partition.partition_loop, as_loop("partition_loop", loop), **options)
 
-    def segment(self, loop: Loop) -> Stage:
+    def segment(self, loop: Loop, staged: bool = False) -> Stage:
         """Start the tiles of `loop` anew wherever an index that its stages look up by the row changes.
 
         That index must come from comparing the row with bounds, such as the ends of groups. It is then one number for
-        a whole tile. Returns the stage that lists the tiles, from which the loop also takes its extent.
+        a whole tile. Returns the stage that lists the tiles, from which the loop also takes its extent. With
+        `staged`, more stages make that list with less work, which pays if they share one launch.
         """
-        return self._apply(segments.segment, as_loop("segment", loop))
+        return self._apply(segments.segment, as_loop("segment", loop), staged=bool(staged) or None)
 
     # Reindexing
 
@@ -324,7 +325,7 @@ class Schedule:
     def persist(self, loop: Loop, dynamic: bool = False) -> None:
         """Make the kernel persistent: launch only as many blocks as are resident, and loop them over the tiles.
 
-        With `dynamic`, all are launched, and one that runs takes over those that wait (cluster launch control).
+        With `dynamic`, a block that ends a tile takes the next free one, by cluster launch control or from a counter.
         """
         self._apply(grid.persist, self.target, as_loop("persist", loop), dynamic=bool(dynamic) or None)
 

@@ -5,6 +5,7 @@ may come in any order, and lie anywhere: the runs always cover every row once.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilesched.frontend.stages import whole_axis
@@ -31,6 +32,7 @@ from tilesched.ir.expr import (
 )
 from tilesched.ir.program import Axis, Buffer, For, Operation, Program, Statement, descend, operations, transform
 from tilesched.ir.ranges import never_above
+from tilesched.ir.reducer import Combiner
 from tilesched.ir.regions import tightest
 from tilesched.ir.rewrite import loads, replaced, rewrite_loads, substitute
 from tilesched.ir.runs import Cut, Varies, cuts_of, grouped_axis, lookups
@@ -42,19 +44,18 @@ COUNT, START, STOP, LOOKUPS = range(4)
 """The columns of the table: the number of tiles, a tile's rows, and from there on what is looked up."""
 
 
-def segment(program: Program, handle: Loop) -> tuple[Program, Stage]:
+def segment(program: Program, handle: Loop, staged: bool | None = None) -> tuple[Program, Stage]:
     loop = handle.find(program)
     rows, height, extent = _tiling(program, loop)
     found = {name: lookups(program, program.operations[name], axis.var) for name, axis in rows.items()}
     if not any(found.values()):
         raise Refusal(_why_not(program, rows))
 
-    runs = Runs(
-        program, loop.var.name, [cut for own in found.values() for cuts in own.values() for cut in cuts], extent
-    )
+    cuts = [cut for own in found.values() for listed in own.values() for cut in listed]
+    runs = (StagedTable if staged else TileTable)(program, loop.var.name, cuts, extent, height)
     wanted = {(name, e): runs.at_start(e, rows[name].var) for name, own in found.items() for e in own}
     columns = list(dict.fromkeys(wanted.values()))
-    table = runs.table(height, columns)
+    table = runs.table(columns)
     most = table.shape[0]
     tile = counter(loop.var.name, "loop", most)
 
@@ -86,6 +87,14 @@ def segment(program: Program, handle: Loop) -> tuple[Program, Stage]:
     for buffer, op in runs.stages.values():
         program = program.with_buffer(buffer).replaced(nest, op, nest)
     return without_unread(program, looked_up), Stage(table.name)
+
+
+def run_count(program: Program, table: str) -> Expr:
+    """The number of runs from which `segment` makes this table."""
+    op = program.operations[table]
+    if op.reduced:
+        return op.reduced[0].size
+    return program.by_name[loads(substitute(op.value, {op.axes[1].var: const(COUNT)}))[0].buffer].shape[0]
 
 
 def by_group(program: Program, op: Operation, access: Load) -> tuple[Load, dict[Axis, Expr]]:
@@ -176,7 +185,7 @@ def without_unread(program: Program, names: list[str]) -> Program:
 
 
 class Runs(NewReductions):
-    """Builds the stages that compute the tile table. Run 0 starts at row 0, and each of the others at a cut."""
+    """Builds stages over the runs of rows. Run 0 starts at row 0, and each of the others at a cut."""
 
     def __init__(self, program: Program, prefix: str, cuts: list[Cut], extent: Expr) -> None:
         super().__init__(program)
@@ -195,40 +204,104 @@ class Runs(NewReductions):
 
     def at_start(self, e: Expr, row: Var) -> Expr:
         """`e` in the first row of each run, with the stages that it reads computed for just those rows."""
+        return self.at_rows(e, row, self.run, self.start(self.run.var), "run")
 
-        def for_run(load: Load) -> Expr | None:
+    def at_rows(self, e: Expr, row: Var, axis: Axis, chosen: Expr, suffix: str) -> Expr:
+        """The same in the row that is `chosen` for each index of `axis`."""
+
+        def for_rows(load: Load) -> Expr | None:
             if not any(index is row for index in load.indices):
                 return None
             op = self.program.operations[load.buffer]
-            value = self.at_start(op.value, op.axes[0].var)
+            value = self.at_rows(op.value, op.axes[0].var, axis, chosen, suffix)
             if not op.combiner:
                 return value
-            stage = self.add(f"{op.name}_of_run", load.dtype, (self.run, *op.reduced), value, op.combiner)
-            return Load(stage.name, (self.run.var,), load.dtype)
+            stage = self.add(f"{op.name}_of_{suffix}", load.dtype, (axis, *op.reduced), value, op.combiner)
+            return Load(stage.name, (axis.var,), load.dtype)
 
-        return substitute(rewrite_loads(e, for_run), {row: self.start(self.run.var)})
+        return substitute(rewrite_loads(e, for_rows), {row: chosen})
 
-    def table(self, height: int, columns: list[Expr]) -> Buffer:
-        run, other, most = self.run.var, self.other.var, ceildiv(self.extent, height) + self.run.size - 1
-        wide = any(max(e.high, ~e.low) >= 2**31 for e in (self.extent, *columns))
-        dtype = "int64" if wide else "int32"
 
-        def of_runs(suffix: str, value: Expr, combiner: str) -> Expr:
-            stage = self.add(f"{self.prefix}_{suffix}", dtype, (self.run, self.other), value, combiner)
-            return cast(INDEX, Load(stage.name, (run,), dtype))
+class TileTable(Runs):
+    """Builds the table, each of whose entries is a sum over the runs. That takes the fewest stages."""
 
-        # Of the runs that start in one place, all but the last are empty.
-        start, theirs = self.start(run), self.start(other)
-        follows = call("or", less(start, theirs), call("and", equal(start, theirs), less(run, other)))
-        stop = of_runs("stops", select(follows, theirs, self.extent), "min")
-        tiles = ceildiv(stop - start, height)
-        first = of_runs("firsts", select(less(other, run), substitute(tiles, {run: other}), ZERO), "add")
+    def __init__(self, program: Program, prefix: str, cuts: list[Cut], extent: Expr, height: int) -> None:
+        super().__init__(program, prefix, cuts, extent)
+        self.height, self.line = height, whole_axis("tile", ZERO, ceildiv(extent, height) + self.run.size - 1)
 
-        line, column = whole_axis("tile", ZERO, most), whole_axis("column", ZERO, const(LOOKUPS + len(columns)))
-        top = start + (line.var - first) * height
-        value = ZERO + 0
-        for number, e in enumerate([top, minimum(top + height, stop), *columns], START):
-            value = select(equal(column.var, number), e, value)
-        owns = call("and", less(first, line.var + 1), less(line.var, first + tiles))
+    def table(self, columns: list[Expr]) -> Buffer:
+        dtype, column = _integer_type(self.extent, *columns), _column_axis(columns)
+        start = self.start(self.run.var)
+        stop = self.stops(start, dtype)
+        tiles = ceildiv(stop - start, self.height)
+        top, owns = self.place(start, self.firsts(tiles, dtype), tiles)
+        value = _by_column(column, [top, minimum(top + self.height, stop), *columns])
         value = select(equal(column.var, COUNT), tiles, select(owns, value, ZERO))
-        return self.add(f"{self.prefix}_tiles", dtype, (line, column, replace(self.run, reduced=True)), value, "add")
+        axes = self.line, column, replace(self.run, reduced=True)
+        return self.add(f"{self.prefix}_tiles", dtype, axes, value, "add")
+
+    def listed(self, suffix: str, dtype: str, axes: Sequence[Axis], value: Expr, combiner: Combiner | None) -> Expr:
+        """`value` as a stage, read along its first axis."""
+        stage = self._stage(f"{self.prefix}_{suffix}", dtype, axes, value if combiner else cast(dtype, value), combiner)
+        return cast(INDEX, Load(stage.name, (axes[0].var,), dtype))
+
+    def stops(self, start: Expr, dtype: str) -> Expr:
+        """Where each run ends. Of the runs that start in one place, all but the last are empty."""
+        run, other = self.run.var, self.other.var
+        theirs = substitute(start, {run: other})
+        follows = call("or", less(start, theirs), call("and", equal(start, theirs), less(run, other)))
+        return self.listed("stops", dtype, (self.run, self.other), select(follows, theirs, self.extent), "min")
+
+    def firsts(self, tiles: Expr, dtype: str) -> Expr:
+        """The number of each run's first tile."""
+        run, other = self.run.var, self.other.var
+        earlier = select(less(other, run), substitute(tiles, {run: other}), ZERO)
+        return self.listed("firsts", dtype, (self.run, self.other), earlier, "add")
+
+    def place(self, start: Expr, first: Expr, tiles: Expr) -> tuple[Expr, Expr]:
+        """A tile's first row if it belongs to a run, and whether it does."""
+        line = self.line.var
+        return start + (line - first) * self.height, call("and", less(first, line + 1), less(line, first + tiles))
+
+
+class StagedTable(TileTable):
+    """Builds the same table in more stages with less work, which suits one launch that keeps them in shared memory.
+
+    Indices are looked up for each tile, so a block looks up only its own.
+    """
+
+    def __init__(self, program: Program, prefix: str, cuts: list[Cut], extent: Expr, height: int) -> None:
+        super().__init__(program, prefix, cuts, extent, height)
+        dtype, over_runs = _integer_type(extent), (self.line, replace(self.run, reduced=True))
+        start = self.listed("starts", dtype, [self.run], self.start(self.run.var), None)
+        stop = self.stops(start, dtype)
+        tiles = self.listed("counts", dtype, [self.run], ceildiv(stop - start, height), None)
+        first = self.firsts(tiles, dtype)
+        top, owns = self.place(start, first, tiles)
+        self.count = substitute(first + tiles, {self.run.var: self.run.size - 1})
+        self.top = clamped(self.listed("tops", dtype, over_runs, select(owns, top, ZERO), "add"), 0, extent)
+        self.end = self.listed("ends", dtype, over_runs, select(owns, stop, ZERO), "add")
+
+    def at_start(self, e: Expr, row: Var) -> Expr:
+        return self.at_rows(e, row, self.line, self.top, "tile")
+
+    def table(self, columns: list[Expr]) -> Buffer:
+        dtype, column = _integer_type(self.extent, *columns), _column_axis(columns)
+        value = _by_column(column, [self.top, minimum(self.top + self.height, self.end), *columns])
+        value = cast(dtype, select(equal(column.var, COUNT), self.count, value))
+        return self._stage(f"{self.prefix}_tiles", dtype, (self.line, column), value, None)
+
+
+def _integer_type(*values: Expr) -> str:
+    return "int64" if any(max(e.high, ~e.low) >= 2**31 for e in values) else "int32"
+
+
+def _column_axis(lookups: list[Expr]) -> Axis:
+    return whole_axis("column", ZERO, const(LOOKUPS + len(lookups)))
+
+
+def _by_column(column: Axis, entries: list[Expr]) -> Expr:
+    value = ZERO + 0
+    for number, e in enumerate(entries, START):
+        value = select(equal(column.var, number), e, value)
+    return value

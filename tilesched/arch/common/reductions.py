@@ -18,11 +18,14 @@ from tilesched.ir.expr import (
     ZERO,
     Expr,
     Load,
+    as_int,
     call,
     cast,
+    ceildiv,
     const,
     equal,
     fields_in,
+    less,
     minimum,
     select,
     tuple_of,
@@ -34,6 +37,7 @@ from tilesched.ir.program import Axis, identity
 from tilesched.ir.reducer import Reducer
 
 _CHAINS = 4  # independent partial results, so that each operation need not wait for the one before
+_MOST_ROUNDS = 8  # of a warp over its terms, in a loop of constant length
 _DEEPEST_CHAIN = 16  # of terms in one expression
 
 
@@ -59,8 +63,14 @@ def loop_over(
     with ExitStack() as loops:
         for axis in axes:
             count = Scalars(site).value(minimum(axis.size, *(edge - axis.start for edge in axis.edges)), point)
-            stride = (LANE, const(WARP_SIZE)) if by_warp and axis is axes[-1] else (ZERO, ONE)
-            index = loops.enter_context(site.code.loop(axis.var.name, site.code.let("count", count), *stride))
+            is_shared = by_warp and axis is axes[-1]
+            if is_shared and 0 < (terms := as_int(count) or 0) <= _MOST_ROUNDS * WARP_SIZE:
+                # NVRTC would unroll a loop from the lane for many more trips than it can have.
+                index = LANE + WARP_SIZE * loops.enter_context(site.code.loop("round", ceildiv(count, WARP_SIZE)))
+                loops.enter_context(site.code.when(less(index, terms)))
+            else:
+                stride = (LANE, const(WARP_SIZE)) if is_shared else (ZERO, ONE)
+                index = loops.enter_context(site.code.loop(axis.var.name, site.code.let("count", count), *stride))
             point = Point({**point.coordinates, axis.var: index}, point.registers)
         step(point)
 

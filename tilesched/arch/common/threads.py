@@ -20,7 +20,7 @@ from tilesched.arch.common.scans import scan_in_order
 from tilesched.arch.common.vectors import copy_layout, copy_widths
 from tilesched.arch.instruction import Instruction
 from tilesched.arch.site import Site
-from tilesched.ir.dtypes import BITS
+from tilesched.ir.dtypes import BITS, INDEX
 from tilesched.ir.evaluate import FUNCTIONS
 from tilesched.ir.expr import (
     FALSE,
@@ -59,6 +59,14 @@ def reduces_across_lanes(op: Operation) -> bool:
     steps = [(x, linear(x.indices[-1])[0]) for x in op.reads if x.indices]
     along = [(x, step) for x, step in steps if step.get(op.reduced[-1].var) == 1]
     return any(not wide or (wide[-1] in x.variables and step.get(wide[-1]) != 1) for x, step in along)
+
+
+def has_a_warp_for_each(op: Operation, warps: int) -> bool:
+    """Whether a long reduction of integers, whose order is free, has no more results than there are warps."""
+    if op.combiner not in ("add", "min", "max") or op.value.dtype not in (INDEX, "int32", "int64") or scan_of(op):
+        return False
+    is_long = bool(op.reduced) and op.reduced[-1].size.high >= WARP_SIZE // 2
+    return is_long and math.prod(axis.size.high for axis in op.spatial) <= warps
 
 
 def _emit(task: Task, site: Site) -> None:
@@ -165,7 +173,7 @@ def _stored_together(task: Task) -> int:
 
 
 def _strided(task: Task, site: Site) -> None:
-    code, by_warp = site.code, reduces_across_lanes(task)
+    code, by_warp = site.code, reduces_across_lanes(task) or has_a_warp_for_each(task, site.warps)
     worker, workers = (site.warp, site.warps) if by_warp else (site.thread, site.warps * WARP_SIZE)
     outside = Scalars(site)
     sizes = [outside.value(axis.size) for axis in task.spatial]
