@@ -211,6 +211,19 @@ def test_the_table_lists_only_tiles_with_rows():
     assert table[:, 1:].tolist() == [[0, 64, 0], [64, 70, 0], [70, 71, 2], [71, 135, 3], [135, 199, 3], [199, 200, 3]]
 
 
+@pytest.mark.parametrize("find_group", [by_interval, by_guarded_count, by_one_comparison])
+def test_a_staged_table_lists_the_same_tiles(execute, find_group):
+    (plain, loop), (staged, _) = placed(op := with_bias(find_group), 16), placed(op, 16)
+    plain.segment(loop)
+    fuse_table(staged, staged.segment(loop, staged=True))
+    region = {"io_tiles": tuple(range(n.high) for n in plain.program.by_name["io_tiles"].shape)}
+    for offsets in ([0, 30, 30, 101, 150], [90, -4, 77, 13, 2**31 - 1]):
+        inputs = [*inputs_for(op)[:3], np.array(offsets, "int32")]
+        ours, theirs = (run(s.program, inputs, {}, region)["io_tiles"] for s in (staged, plain))
+        np.testing.assert_array_equal(ours[: ours[0, 0]], theirs[: theirs[0, 0]])
+        assert_matches(execute(staged, *inputs), ts.interpret(op, *inputs))
+
+
 def test_the_trace_replays():
     s = hopper(grouped_gemm(4, 200, 64, 64))
     assert str(ts.Schedule(s.operator, TARGET).replay(s.trace.to_json())) == str(s)

@@ -7,7 +7,8 @@ import pytest
 from tvm import te
 
 import tilesched as ts
-from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, workspace_of
+from tests.emulator import emulate
+from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, launches_of, workspace_of
 from tests.support.attention_checks import assert_close, assert_fused, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.autotune.validate.inputs import random_inputs
@@ -57,6 +58,28 @@ def test_each_sequence_attends_to_itself(target, offsets, options, execute):
     inputs["Q"][-5:] = inputs["K"][-5:] = inputs["V"][-5:] = np.nan  # in no sequence
     assert_attends(execute(s, *inputs.values()), inputs, **options)
     assert_fused(s, 210, keys or 210)
+
+
+@pytest.mark.parametrize(("rows", "causal"), [((192, 3), False), ((128, 2), True)])
+def test_many_short_sequences(rows, causal):
+    """Warps share the table's sums. Some sequences end within the first tile of rows, and others after it."""
+    offsets = [3, *range(10, 60, 3), 126, 127, 128, 129, 330]
+    operator = varlen_attention(len(offsets) - 1, 1, 335, 32, dtype="float16", lse=True, causal=causal)
+    s, inputs = by_rule(operator, chooser=choosing(rows=rows), target="sm_90a"), packed(operator, cu_seqlens=offsets)
+    inputs["K"][-5:] = inputs["V"][-5:] = np.nan
+    assert_attends(emulate(s, *inputs.values()), inputs, causal=causal)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_blocks_take_whichever_tile_is_free(target):
+    """In a fixed order, with as many tiles to a head as there are SMs, one block would get all the longest."""
+    s = by_rule(varlen_attention(8, 32, 16384, 128, kv_heads=8, causal=True), target=target)
+    heads, rows = (loop for loop in s.program.loops.values() if loop.kind == "block" and loop in s.program.paths["T"])
+    assert rows.dynamic and heads.band > 1
+
+
+def test_the_table_and_the_counter_take_one_launch():
+    assert len(launches_of(by_rule(varlen_attention(128, 2, 32768, 64), target="sm_90a"))) == 2
 
 
 @pytest.mark.slow

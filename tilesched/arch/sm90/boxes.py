@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilesched.arch.common.memory import check_inside
 from tilesched.arch.common.scalars import Scalars
@@ -196,6 +196,31 @@ def rows_left(task: Task, storage: Storage, boxes: Boxes) -> Expr | None:
 
 
 def tensor_map_of(task: Task, site: Site, boxes: Boxes) -> Var:
+    return site.arguments.tensor_map(_recipe_of(task, site, boxes))
+
+
+def windows_of(task: Task, site: Site, boxes: Boxes) -> tuple[Var, Expr] | None:
+    """A tensor map with which one box stops at any row, and the number of the tensor's rows. None if there is none.
+
+    It has one more dimension, over overlapping windows of a box's height. A box that starts within a window ends beyond
+    it, where TMA fills in zeros.
+    """
+    recipe, rows = _recipe_of(task, site, boxes), boxes.rows
+    if boxes.gathered or not rows or rows.size.high != boxes.height or len(recipe.box) == MOST_DIMENSIONS:
+        return None
+    d, extents, strides, box = boxes.dimensions[rows.var], recipe.extents, recipe.strides, recipe.box
+    if extents[d].high < boxes.height:
+        return None
+    windows = replace(
+        recipe,
+        extents=(*extents[:d], maximum(extents[d] - rows.size + 1, 1), rows.size, *extents[d + 1 :]),
+        strides=(*strides[: d + 1], *strides[d:]),
+        box=(*box[:d], 1, *box[d:]),
+    )
+    return site.arguments.tensor_map(windows), extents[d]
+
+
+def _recipe_of(task: Task, site: Site, boxes: Boxes) -> TensorMap:
     """The copy's tensor map. Its extents end with the valid indices, so TMA zero-fills or drops what lies beyond."""
     tensor, layout = site.storage.buffers[boxes.gmem.buffer], site.storage.shared(boxes.smem.buffer)
     storing, view = tensor.name == task.name, boxes.view
@@ -245,18 +270,13 @@ def tensor_map_of(task: Task, site: Site, boxes: Boxes) -> Var:
     if site.storage.formats.get(boxes.smem.buffer) == "padded":
         site.arguments.require_aligned_rows(tensor, PADDED_ALIGNMENT)
         require(equal(extents[-1] % PADDED_COLUMNS, 0), f"the rows of {tensor.name} are a multiple of {PADDED_COLUMNS}")
-        recipe = TensorMap(
-            tensor.name, 1, tuple(extents), strides, tuple(box), layout.swizzle, False, BITS[tensor.dtype]
-        )
-        return site.arguments.tensor_map(recipe)
+        return TensorMap(tensor.name, 1, tuple(extents), strides, tuple(box), layout.swizzle, False, BITS[tensor.dtype])
     together = _per_byte(layout)
     if together > 1:
         require(equal(extents[-1] % together, 0), f"the rows of {tensor.name} are read in whole bytes")
     extents[-1], box[-1] = extents[-1] // together, box[-1] // together
     element = byte_count(together, tensor.dtype)
-    return site.arguments.tensor_map(
-        TensorMap(tensor.name, element, tuple(extents), strides, tuple(box), layout.swizzle, task.is_atomic)
-    )
+    return TensorMap(tensor.name, element, tuple(extents), strides, tuple(box), layout.swizzle, task.is_atomic)
 
 
 def _per_byte(layout: SharedLayout) -> int:

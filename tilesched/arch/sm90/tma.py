@@ -7,7 +7,16 @@ from tilesched.arch.common import memory, numbers
 from tilesched.arch.common.scalars import Scalars
 from tilesched.arch.instruction import Instruction, Queue, Unfit
 from tilesched.arch.site import Site, Storage
-from tilesched.arch.sm90.boxes import Boxes, accepts, boxes_of, operands_of, rows_left, tensor_map_of, varies
+from tilesched.arch.sm90.boxes import (
+    Boxes,
+    accepts,
+    boxes_of,
+    operands_of,
+    rows_left,
+    tensor_map_of,
+    varies,
+    windows_of,
+)
 from tilesched.arch.sm90.sync import fence_proxy, multicast
 from tilesched.ir.dtypes import BITS, byte_count
 from tilesched.ir.expr import (
@@ -19,6 +28,7 @@ from tilesched.ir.expr import (
     Var,
     all_of,
     call,
+    cast,
     const,
     divides,
     equal,
@@ -117,9 +127,28 @@ class _Load:
         with code.when(less(rows.size - 1, left)):
             self.issue(boxes, shares)
         with code.when(all_of([less(left, rows.size), *(equal(var, 0) for var in self.task.multicast)])):
-            self.partial_tile(boxes, rows, left)
+            is_loaded = self.through_a_window(boxes, rows, left)
+            with code.when(call("not", is_loaded)):
+                self.in_pieces(boxes, rows, left)
 
-    def partial_tile(self, boxes: Boxes, rows: Axis, left: Expr) -> None:
+    def through_a_window(self, boxes: Boxes, rows: Axis, left: Expr) -> Expr:
+        """Load a partial tile in whole boxes, from the window of rows that ends with it. Returns whether one does."""
+        site, scalars = self.site, Scalars(self.site)
+        if not (found := windows_of(self.task, site, boxes)):
+            return FALSE
+        (tensor_map, extent), d = found, boxes.dimensions[rows.var]
+        first = scalars.value(substitute(boxes.gmem.indices[d], {rows.var: ZERO}))
+        end, position = site.code.let("end", first + left), len(boxes.gmem.indices) - 1 - d
+        exists = all_of([less(0, left), less(rows.size - 1, end), less(end, extent + 1)])
+        opcode = self.opcode.replace(f".{len(boxes.gmem.indices)}d.", f".{len(boxes.gmem.indices) + 1}d.")
+        with site.code.when(exists):
+            for corner in boxes.corners:
+                address, at = operands_of(scalars, boxes, corner, site.written_at[self.task.name])
+                at[position : position + 1] = cast("int32", rows.size - left), cast("int32", end - rows.size)
+                site.code.ptx(opcode, address, tensor_map, *at, *self.last_operands)
+        return exists
+
+    def in_pieces(self, boxes: Boxes, rows: Axis, left: Expr) -> None:
         """Load a partial tile in short boxes, and row by row at the edge. The byte count stays that of a full tile."""
         code, height = self.site.code, math.gcd(boxes.height, ATOM_ROWS)
 
