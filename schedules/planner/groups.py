@@ -19,7 +19,7 @@ from tilesched.schedule.segments import run_count
 _MOST_RUNS_IN_A_BLOCK = 130
 """Listing the runs is quadratic in their number. With more, a launch for each step is faster than one for all."""
 _FEW_RUNS = 16
-_LINES = 16  # of the table, for each block
+_LINES = 16  # of the table, for each block. With many runs, each line gets a warp
 GATHERED_COLUMNS = 1024  # with more, loads by threads slow a matmul by more than a copy of its rows takes
 
 
@@ -81,7 +81,12 @@ def fuse_table(s: Schedule, table: Stage) -> None:
             s.compute_at(name, lines)
             s.set_memory(name, "shared")
             fused.append(name)
-    s.specialize(fused, "table", 4 if run_count(s.program, table.name).high < _FEW_RUNS else 32)
+    for name in dict.fromkeys(x for stage in fused for x in s.program.operations[stage].sources):
+        bounds = s.program.by_name[name]
+        if name not in fused and len(bounds.shape) == 1 and bounds.shape[0].high <= _MOST_RUNS_IN_A_BLOCK:
+            readers = [op.name for op in s.program.readers(name) if op.name in fused]
+            fused.append(s.cache_read(name, "shared", readers, at=lines).name)
+    s.specialize(fused, "table", 4 if run_count(s.program, table.name).high < _FEW_RUNS else _LINES)
 
 
 def _longest_sum(op: Operation) -> int:

@@ -8,7 +8,22 @@ from tilesched.arch.catalogue import instruction_of
 from tilesched.arch.common.look_back import publishes
 from tilesched.errors import ScheduleError
 from tilesched.ir.dtypes import INDEX
-from tilesched.ir.expr import Call, Const, Expr, Load, Sum, Var, at_most, equal, minimum, product, select
+from tilesched.ir.expr import (
+    ZERO,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Sum,
+    Var,
+    at_most,
+    const,
+    divides,
+    equal,
+    minimum,
+    product,
+    select,
+)
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.lowered.thread import BLOCK, BLOCKS, TICKET
 from tilesched.ir.program import Body, For, Let, Statement, descend, transform
@@ -89,9 +104,11 @@ def position(loops: list[For], tile: Expr) -> list[Let]:
         outer = loops.pop()
         rows = named("rows", outer.stop, 1)
         area, strip = named("area", rows * columns, 1), named("strip", minimum(outer.band, rows) * columns, 1)
-        within = named("within", tile % area)
-        band, step = named("band", within // strip), named("step", within % strip)
-        height = named("height", minimum(outer.band, rows - band * outer.band), 1)
+        # Where an extent is read from a tensor, each division that is spared shortens the start of every tile.
+        within = named("within", tile % area if loops else tile)
+        is_one_band, is_even = rows.high <= outer.band, divides(outer.band, rows)
+        band, step = (ZERO, within) if is_one_band else (named("band", within // strip), named("step", within % strip))
+        height = const(outer.band) if is_even else named("height", minimum(outer.band, rows - band * outer.band), 1)
         # Odd bands run backwards, and so start on the operand tiles that the band before left in the cache.
         column = select(equal(band % 2, 0), step // height, columns - 1 - step // height)
         lets += [Let(outer.var, band * outer.band + step % height), Let(inner.var, column)]
