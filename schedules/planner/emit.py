@@ -235,7 +235,7 @@ def launch(s: Schedule, nest: Nest) -> None:
     """Give the tiles to blocks: persistent ones, if there are matmuls.
 
     Where a mask makes a stream's length vary, bands of the other axes walk from short tiles to long ones and back,
-    so that each block gets a like share of both.
+    so that each block gets a like share of both. Packed sequences take such bands too.
     """
     if not nest.grid:
         return

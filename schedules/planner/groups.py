@@ -84,8 +84,8 @@ def fuse_table(s: Schedule, table: Stage) -> None:
     for name in dict.fromkeys(x for stage in fused for x in s.program.operations[stage].sources):
         bounds = s.program.by_name[name]
         if name not in fused and len(bounds.shape) == 1 and bounds.shape[0].high <= _MOST_RUNS_IN_A_BLOCK:
-            readers = [op.name for op in s.program.readers(name) if op.name in fused]
-            fused.append(s.cache_read(name, "shared", readers, at=lines).name)
+            own = [op.name for op in s.program.readers(name) if op.name in fused]
+            fused.append(s.cache_read(name, "shared", own, at=lines).name)
     s.specialize(fused, "table", 4 if run_count(s.program, table.name).high < _FEW_RUNS else _LINES)
 
 

@@ -7,6 +7,7 @@ import tilesched as ts
 from tests.emulator import emulate
 from tests.support import build_quietly, by_rule, choosing, launches_of, on_gpu, with_feature
 from tests.support.decode_checks import check_decode
+from tilesched.arch.common.threads import has_a_warp_for_each
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.interpret import run
 from tilesched.schedules import decode, mla_decode
@@ -98,6 +99,13 @@ def test_one_long_sequence_among_short_ones_leaves_no_sm_idle():
         steps = steps_by_block(s, lengths)
         assert sum(steps) == 8 * sum(-(-n // 128) for n in lengths)
         assert max(steps) <= -(-(sum(steps) + 2 * 512) // 132) and min(steps[:-6]) > 0
+
+
+def test_one_kv_head_is_balanced_and_each_entry_of_its_tables_has_a_warp():
+    s = by_rule(decode(64, 8, 32000, 128, kv_heads=1), target="sm_90a")
+    assert is_balanced(s)
+    for table in (s.program.operations[name] for name in ("jo_starts", "jo_boundaries")):
+        assert has_a_warp_for_each(table, 4)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from tests.support import RULE_TARGET, axis, by_rule, choosing, f32, launches_of
 from tests.support.attention_checks import assert_close, assert_fused, normal_inputs
 from tests.support.attention_reference import attend
 from tilesched.autotune.validate.inputs import random_inputs
+from tilesched.runtime.plan import TensorMap
 from tilesched.schedules import varlen_attention, varlen_decode
 
 pytestmark = pytest.mark.first_case_quick
@@ -78,8 +79,9 @@ def test_blocks_take_whichever_tile_is_free(target):
     assert rows.dynamic and heads.band > 1
 
 
-def test_the_table_and_the_counter_take_one_launch():
-    assert len(launches_of(by_rule(varlen_attention(128, 2, 32768, 64), target="sm_90a"))) == 2
+def test_one_launch_prepares_the_tiles_and_a_partial_one_is_one_box():
+    _, main = launches_of(by_rule(varlen_attention(128, 2, 32768, 64), target="sm_90a"))
+    assert (1, 128, 1, 64) in [x.box for x in main.arguments.values() if isinstance(x, TensorMap) and x.tensor == "V"]
 
 
 @pytest.mark.slow
