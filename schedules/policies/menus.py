@@ -26,8 +26,8 @@ from tilesched.schedules.planner.operands import run_length, tiles_of
 
 MOST_STAGES = 12
 ROW_VALUES = 6 * 4  # bytes for each row, in which one role tells another of rescale factors and totals
-GROWTH = 256
-"""How far terms may grow before their sums are rescaled."""
+_GROWTHS = (256, 7, 1.75)
+"""How far terms may grow before their sums are rescaled. Weights that are scaled up for e4m3 have less room."""
 WIDEST_ONLINE = 1024
 """A chain with row reductions would otherwise send all its scores through memory, so it is fused when wider too."""
 _VECTOR_BYTES = 6
@@ -288,8 +288,9 @@ def is_online(s: Schedule, kernel: Kernel) -> bool:
 def relax(s: Schedule, kernel: Kernel) -> None:
     """Rescale lazily: most steps then leave the chained matmuls' results as they are."""
     maxima = [name for name in kernel.reductions if kernel.op(name).combiner == "max"]
-    with suppress(ScheduleError):  # its terms have no room to grow
-        s.relax_maximum(maxima[0], GROWTH)
+    for growth in _GROWTHS:
+        with suppress(ScheduleError):  # its terms have no room to grow
+            return s.relax_maximum(maxima[0], growth)
 
 
 def epilogue_of(s: Schedule, kernel: Kernel) -> list[str]:

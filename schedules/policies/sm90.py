@@ -33,7 +33,6 @@ COMPUTING_REGISTERS = 56
 """For a step of a fused operand and for working it out, or for a piece of a short matmul."""
 _LOADING_REGISTERS = 64  # for the loads in flight of an epilogue that reads several tiles, as a gate's gradient does
 _SHORT_PIECE = 64
-_PROMOTED_REGISTERS = 32  # for a run of an 8-bit sum
 
 # By the number of a chain's consumer warpgroups: the registers of the producer, and of each of them.
 _CHAIN_REGISTERS = {1: (None, None), 2: (24, 240), 3: (32, 160)}
@@ -202,12 +201,13 @@ def _steps(s: Schedule, footprint: Footprint, rows: int, warpgroups: int) -> lis
         largest -= 8 * (footprint.in_order + footprint.copies_vectors)
     if kernel.converted:  # the converters take some of the consumers' registers
         largest -= _CONVERTING[1][1] - _CONVERTING[warpgroups][1]
-    largest -= _PROMOTED_REGISTERS if _promotes(kernel) and warpgroups > 2 else 0
+    if _promotes(kernel) and warpgroups > 2 and n <= 128:  # the operand and the run take the scores' registers
+        largest += 16
     largest += 8 if footprint.is_fp8 and warpgroups < 3 else 0  # so that a head size of 256 has steps of 128
     # Short steps in many stages suit a memory-bound chain, and powers of two never straddle a page.
     options: tuple[int, ...] = (128, 64, 256, 32, 16) if m <= FEW_ROWS or kernel.gathered else _STEPS
-    if footprint.is_fp8:  # whole swizzles of V's rows; half of one takes twice the rescales and promotions
-        options = (128, 256) if length > 64 else (64,)
+    if footprint.is_fp8:  # whole swizzles of V's rows
+        options = (128, 256, 64) if length > 64 else (64,)
     steps = [
         step
         for step in options
@@ -240,7 +240,7 @@ def _tile_chain(s: Schedule, footprint: Footprint, rows: int, step: int) -> Nest
     nest = footprint.tile(s, rows, step, blocks)
     if footprint.is_fp8:
         s.interleave(kernel.chained[0].name)
-    elif menus.is_online(s, kernel) and s.choose("relaxed", [True, False]):
+    if menus.is_online(s, kernel) and s.choose("relaxed", [True, False]):
         menus.relax(s, kernel)
     return nest
 

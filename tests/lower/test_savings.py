@@ -1,5 +1,7 @@
 """Work that Hopper's kernels leave out or move, without changing a result."""
 
+import re
+
 import numpy as np
 import pytest
 from tvm import te
@@ -13,7 +15,7 @@ from tilesched.ir.lowered.sync import WaitGroup
 from tilesched.ir.lowered.task import IfAny, Task
 from tilesched.ir.program import For, descend
 from tilesched.lower.passes import lower
-from tilesched.schedules import gemm
+from tilesched.schedules import gemm, mla_decode
 
 pytestmark = pytest.mark.first_case_quick
 HOPPER = "sm_90a"
@@ -42,10 +44,10 @@ def test_rows_whose_maxima_grow_at_different_rates(execute, relaxed, delay):
     tests = [node for node, _ in body if isinstance(node, IfAny)]
     assert bool(tests) == relaxed
     assert not any(isinstance(node, WaitGroup) for test in tests for node in test.body)
-    branched = [node for test in tests for node in test.body]
-    tasks = [(node, looped) for node, looped in body if isinstance(node, Task) and node not in branched]
-    lanes = {(task.combiner, task.lanes) for task, looped in tasks if looped and task.name in ("peak", "total")}
-    assert lanes == {("add", "apart"), (None, None), ("max", "apart" if relaxed else None)}
+    branched = {id(node) for test in tests for node in test.body}
+    tasks = [(node, looped) for node, looped in body if isinstance(node, Task) and id(node) not in branched]
+    rows = {(task.combiner, task.lanes) for task, looped in tasks if looped and task.name.startswith(("peak", "total"))}
+    assert rows == {("add", "apart"), (None, None)} | (set() if relaxed else {("max", None)})
 
 
 @pytest.mark.parametrize(("shape", "in_flight"), [((128, 1), 1), ((128, 1, "alternate"), 1), ((128, 2), 0)])
@@ -86,3 +88,8 @@ def test_a_residual_waits_in_registers_through_the_mainloop(m, n, rows, execute)
     ((launch,), (a, b, r)) = launches_of(s), widened(inputs := inputs_for(operator))
     assert len(launch.unit.storage.packed) == 1 and "exchange" not in str(launch.unit)
     assert_matches(execute(s, *inputs), (a @ b.T).astype(inputs[0].dtype).astype("float64") + r)
+
+
+def test_fragments_that_threads_store_fill_whole_sectors():
+    s = by_rule(mla_decode(2, 64, 128, 576, 512), chooser=choosing(parts=1), target=HOPPER)
+    assert set(re.findall(r"st\.global\S*", ts.build(s).report().launches[0].ptx)) == {"st.global.v2.b32"}

@@ -147,8 +147,9 @@ def test_torch_on_the_wrong_device_or_overlapping_is_refused(kernel, torch):
     for stray in (b.cpu(), b.cpu().numpy()):
         with pytest.raises(ts.ArgumentError, match="B is on the CPU"):
             kernel(a, stray, r)
+    rows = torch.cat([r, r[:1]])
     with pytest.raises(ts.ArgumentError, match="C overlaps residual"):
-        kernel(a, b, r, out=r)
+        kernel(a, b, rows[:-1], out=rows[1:])
 
 
 @pytest.mark.gpu
@@ -205,8 +206,10 @@ def test_repeated_calls_follow_their_addresses_on_any_thread_and_stream(kernel, 
 def test_a_repeated_call_is_still_checked_for_overlap_and_alignment(kernel, torch):
     a, b, r = on_gpu(torch, host := arrays())
     kernel(a, b, r, out=torch.empty_like(r))
+    rows = torch.cat([r, r[:8]])  # which keep the alignment
     with pytest.raises(ts.ArgumentError, match="C overlaps residual"):
-        kernel(a, b, r, out=r)
+        kernel(a, b, rows[:-8], out=rows[8:])
+    np.testing.assert_array_equal(kernel(a, b, rows[:-8], out=rows[:-8]).cpu(), expected(*host))
     shifted = torch.cat([a.flatten()[:3], a.flatten()])[3:].view_as(a)
     with pytest.warns(ts.TileschedWarning, match="a copy of A"):
         np.testing.assert_array_equal(kernel(shifted, b, r, out=torch.empty_like(r)).cpu(), expected(*host))

@@ -38,6 +38,10 @@ def _is_delayed(node: Statement) -> bool:
     return isinstance(node, Task) and node.delayed_after is not None
 
 
+def _is_in_place(task: Task) -> bool:
+    return not task.combiner and task.name in task.sources
+
+
 def _uses(body: Sequence[Statement], signal: Statement) -> bool:
     return isinstance(signal, Wait | Advance | Handover) and any(
         t.touches(signal.channel.buffers) for t in tasks_in(body)
@@ -60,9 +64,9 @@ def _rotated(unit: Unit, loop: For) -> tuple[list[Statement], list[Statement]]:
     task, *more = (node for node in loop.body if isinstance(node, Task) and _is_delayed(node))
     late = _with_signals(loop.body, task)
     rest = [node for node in loop.body if not any(node is other for other in late)]
-    cut = max(
-        (n + 1 for n, node in enumerate(rest) if task.delayed_after in [t.name for t in tasks_in([node])]), default=0
-    )
+    # A softmax may change its scores in place, long after they were made.
+    makes = [any(t.name == task.delayed_after and not _is_in_place(t) for t in tasks_in([node])) for node in rest]
+    cut = max((n + 1 for n, is_maker in enumerate(makes) if is_maker), default=0)
     while cut < len(rest) and isinstance(rest[cut], Advance | Handover):
         cut += 1
     if more or not cut:
@@ -83,10 +87,18 @@ def _rotated(unit: Unit, loop: For) -> tuple[list[Statement], list[Statement]]:
             )
     delayed = tuple(replace(task, delayed_after=None) if node is task else node for node in late)
     steady = (*rest[:cut], *assign(delayed, {loop.var: loop.var - 1}), *rest[cut:])
+    is_first, is_later = less(loop.var, ONE), less(ZERO, loop.var)
 
     def if_any(*body: Statement) -> list[Statement]:
         runs: Expr = less(0, loop.stop)
         return [*body] if runs is TRUE else [If(body, runs)]
 
-    first, last = assign(tuple(rest), {loop.var: ZERO}), assign(delayed, {loop.var: loop.stop - 1})
-    return if_any(*first, replace(loop, body=steady, start=ONE)), if_any(*last)
+    first = assign(_given(rest, is_first, is_later), {loop.var: ZERO})
+    others = replace(loop, body=_given(steady, is_later, is_first), start=ONE)
+    return if_any(*first, others), if_any(*assign(delayed, {loop.var: loop.stop - 1}))
+
+
+def _given(body: Sequence[Statement], true: Expr, false: Expr) -> Body:
+    """`body` without its tests of two conditions."""
+    kept = (node for node in body if not (isinstance(node, If) and node.condition is false))
+    return tuple(x for node in kept for x in (node.body if isinstance(node, If) and node.condition is true else [node]))

@@ -66,13 +66,18 @@ def fold_exponents(unit: Unit) -> Unit:
     return replace(unit, body=transform(unit.body, fold))
 
 
+def exponent_of(factor: float) -> int:
+    """The base-2 logarithm of a power of two above 1, and 0 for any other number."""
+    mantissa, exponent = math.frexp(factor)
+    return max(exponent - 1, 0) if mantissa == 0.5 else 0
+
+
 def _with_factor(fold: Folded, factor: float) -> Expr | None:
     """Add a power of two to the row's shift, as for weights that are scaled up to fill the range of an 8-bit float.
 
     A shift so large that the sum would be rounded goes without it, which moves its scores by under their last place.
     """
-    mantissa, exponent = math.frexp(factor)
-    if mantissa != 0.5 or (offset := exponent - 1) < 1:
+    if not (offset := exponent_of(factor)):
         return None
     score, scale, shift = fold.power.children
     fits = less(call("abs", shift), const(2.0**23 * (offset & -offset), "float32"))

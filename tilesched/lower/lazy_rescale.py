@@ -15,7 +15,7 @@ from tilesched.ir.lowered.task import IfAny, Task
 from tilesched.ir.program import Alloc, Body, For, Nest, Statement, transform_bodies
 from tilesched.ir.rewrite import loads, rewrite, rewrite_loads, walk
 from tilesched.ir.text import unique
-from tilesched.lower.exponents import Folded, folded_parts
+from tilesched.lower.exponents import Folded, exponent_of, folded_parts
 from tilesched.lower.shuffles import joined
 from tilesched.lower.unit import Unit, tasks_in
 
@@ -63,13 +63,15 @@ def _with_branch(storage: Storage, loop: Statement) -> list[Statement] | None:
     carried, subtract = [finite], []
     if weights and fold:
         is_small = less(call("abs", finite.target), fold.bound)
-        carried.append(shift := row_task("shift", select(is_small, finite.target, zero) * -fold.scale.value))
+        value, offset = _without_factor(weights.value, fold)
+        scaled = select(is_small, finite.target, zero) * -fold.scale.value
+        carried.append(shift := row_task("shift", scaled + float(offset) if offset else scaled))
         limit = select(is_small, limit, const(-math.inf, limit.dtype))
         rest = select(less(call("abs", fold.shift), fold.bound), zero, fold.shift)
         assert isinstance(fold.score, Load) and isinstance(fold.shift, Load)
         subtract.append(replace(weights, name=fold.score.buffer, target=fold.score, value=fold.score - rest))
         power = call("fma", fold.score, fold.scale, Load(shift.name, fold.shift.indices, fold.shift.dtype))
-        value = rewrite(weights.value, lambda e: power if e is fold.power else None)
+        value = rewrite(value, lambda e: power if e is fold.power else None)
         late = tuple(replace(weights, value=value) if node is weights else node for node in late)
     carried.append(limits := row_task("limit", limit))
     outgrown = row_task("outgrown", less(limits.target, row))
@@ -87,6 +89,14 @@ def _with_branch(storage: Storage, loop: Statement) -> list[Statement] | None:
     )
     start = [x for task in carried for x in (replace(alloc, name=task.name), task)]
     return [*start, replace(loop, body=body), *join]
+
+
+def _without_factor(weight: Expr, fold: Folded) -> tuple[Expr, int]:
+    """A power of two that scales the weights up, as for an 8-bit float, becomes an offset of their exponent."""
+    match weight:
+        case Call("mul", (Call("exp2", (fold.power,)) as plain, Const(factor))) if exponent_of(float(factor)):
+            return plain, exponent_of(float(factor))
+    return weight, 0
 
 
 def _are_rows(storage: Storage, maximum: Task, reference: Task, finite: Task, rescale: Task) -> bool:

@@ -35,6 +35,7 @@ from tilesched.lower.rotation import rotate_operands
 from tilesched.lower.scales import pad_scales
 from tilesched.lower.selection import select_instructions
 from tilesched.lower.shuffles import postpone_shuffles
+from tilesched.lower.speculation import speculate_weights
 from tilesched.lower.spills import spill_tiles, within_budget
 from tilesched.lower.swapping import transpose_swapped
 from tilesched.lower.tmem import stage_tmem
@@ -66,6 +67,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     peel_rows,
     reuse_extrema,
     postpone_shuffles,
+    speculate_weights,
     derive_channels,
     ping_pong_tiles,
     allocate,

@@ -13,6 +13,7 @@ from tilesched.schedules.ops.common import f32
 
 LAYOUTS = ("bhld", "blhd")
 _FP8_WEIGHT = 256  # of a row's largest score. With 1, an 8-bit float would round weights under 2^-10 to zero
+_FAST_FP8_WEIGHT = 64  # leaves the weights room to grow, so that most steps need no maximum
 Laid = Callable[[Any, Any, Any, Any], tuple[Any, ...]]
 
 
@@ -101,6 +102,7 @@ def weighted_values(
     sinks: Any = None,
     *,
     out_dtype: str | None = None,
+    fast_accum: bool = False,
     head_scale: Callable[[Any, Any], Any] | None = None,
     key_scale: Callable[[Any, Any, Any], Any] | None = None,
 ) -> list[Any]:
@@ -109,7 +111,7 @@ def weighted_values(
     The weights are rounded to `dtype`. Each value is multiplied by `head_scale(b, h)`, and by `key_scale(b, h, j)`,
     which must lie in [-1, 1].
     """
-    top = _FP8_WEIGHT if BITS[dtype] == 8 else 1
+    top = (_FAST_FP8_WEIGHT if fast_accum else _FP8_WEIGHT) if BITS[dtype] == 8 else 1
     rows, minus_infinity = tuple(X.shape)[:3], te.const(-math.inf, "float32")
 
     def over_keys(reducer: Callable[..., Any], b: Any, element: Callable[[Any], Any]) -> Any:

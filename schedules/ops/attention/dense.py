@@ -142,7 +142,8 @@ def attention(
 
     S = te.compute(pairs, qk, "S")
     X = te.compute(pairs, logit, "X")
-    options: dict[str, Any] = {"out_dtype": out_dtype} | (factors[2].of_values(kv_head) if factors else {})
+    options: dict[str, Any] = {"out_dtype": out_dtype, "fast_accum": bool(fast_accum)}
+    options |= factors[2].of_values(kv_head) if factors else {}
     outputs = weighted_values(
         X, lambda b: kv_length, value, value_dim, laid, dtype, lse, extras.get("sinks"), **options
     )

@@ -110,7 +110,7 @@ def chain_vectors(kernel: Kernel) -> dict[str, set[Label]]:
             own = {label for label in sides if label_variable(label) in used} if not loads(*x.indices) else set(sides)
             found.setdefault(x.buffer, set()).update(own)
     is_staged = not kernel.is_ragged or has_ragged_k(kernel.op(kernel.chained[0].name))
-    return {name: labels for name, labels in found.items() if len(labels) == 1 and is_staged}
+    return {name: labels for name, labels in found.items() if len(labels) <= 1 and is_staged}
 
 
 def stage_chain_vectors(s: Schedule, nest: Nest, copier: str) -> list[Stage]:

@@ -5,7 +5,7 @@ import pytest
 
 import tilesched as ts
 from tests.emulator import emulate
-from tests.support import build_quietly, by_rule, lowered_to, with_feature
+from tests.support import build_quietly, by_rule, launches_of, lowered_to, with_feature
 from tests.support.attention_checks import assert_fused
 from tests.support.attention_reference import attend
 from tests.support.decode_checks import check_decode
@@ -76,14 +76,24 @@ def test_any_length(execute):
     assert "interleave" in str(s.trace)
 
 
+@pytest.mark.parametrize("factor", [-1, 0, 3])
+def test_a_scale_of_any_sign_is_folded_into_the_exponent(execute, factor):
+    def rescale(q, k, v, q_scale, *_):
+        q_scale *= factor
+
+    s = check_fp8(execute, 300, 64, scales="head", causal=True, fast_accum=True, prepare=rescale)
+    assert "_guess" in str(launches_of(s)[-1].unit)
+
+
 @pytest.mark.slow
-def test_small_weights_beside_a_sink_still_count(execute):
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_small_weights_beside_a_sink_still_count(execute, fast_accum):
     def sink(q, k, v, *scales):
         q[..., 0], q[..., 1:], k[..., 0], k[:, :, 0, 0], v[:], v[:, :, 0] = 8, 0, 0, 7.5, 1, 0  # weights of 2^-10.8
         for scale in scales:
             scale[:] = 1
 
-    check_fp8(execute, 130, 64, scales="tensor", kv_length=300, prepare=sink)
+    check_fp8(execute, 130, 64, scales="tensor", kv_length=300, prepare=sink, fast_accum=fast_accum)
 
 
 @pytest.mark.slow

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from tilesched.arch.common import banks, memory, numbers, peeling
+from tilesched.arch.common import banks, memory, numbers, peeling, sectors
 from tilesched.arch.common.scalars import Point, Scalars, in_window, points_of
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, is_narrow, is_packed, packed_group
 from tilesched.ir.expr import FALSE, TRUE, ZERO, Call, Expr, Load, all_of, call
 from tilesched.ir.lowered.task import Task
+from tilesched.ir.lowered.thread import u32
 from tilesched.ir.rewrite import loads, substitute
 
+_SAME_BYTES = 0x3210  # for `prmt`, in which 4 names the second operand's first byte
 _MIN_PARTIAL_VECTOR = 4
 
 
@@ -41,6 +43,9 @@ def map_registers(task: Task, site: Site) -> None:
         map_to_memory(task, site)
         return
     code, scalars, points = site.code, Scalars(site, task), points_of(task, site)
+    if task.name in site.storage.packed and _is_copy_of_packed(task, site):
+        _copy_words(task, site)
+        return
     if task.name in site.storage.packed:
         by_register = {point.registers[task.target]: point for point in points}
         run = 32 // BITS[task.target.dtype]
@@ -58,6 +63,21 @@ def map_registers(task: Task, site: Site) -> None:
         value = values[n] if n < len(values) else scalars.stored(point)
         with code.when(is_own_register(task, site, point)):
             code.assign(site.register(task.name, point.registers[task.target]), value)
+
+
+def _is_copy_of_packed(task: Task, site: Site) -> bool:
+    source, layouts = task.value, site.storage.registers
+    is_packed_tile = isinstance(source, Load) and source.buffer in site.storage.packed
+    return is_packed_tile and source.children == task.target.indices and layouts[task.sources[0]] == layouts[task.name]
+
+
+def _copy_words(task: Task, site: Site) -> None:
+    """ptxas would elide a `mov`, though `wgmma` may be reading the target while the source is written, and would then
+    serialise the `wgmma`. It cannot see that this `prmt` is the identity."""
+    selector = u32(_SAME_BYTES + 4 * (site.warp % 2))
+    for n in range(site.storage.words(task.name)):
+        word = site.register(task.sources[0], n)
+        site.code.ptx("prmt.b32", site.register(task.name, n), word, word, selector)
 
 
 def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
@@ -98,7 +118,7 @@ def map_to_memory(task: Task, site: Site, batch: int | None = None) -> None:
             together = memory.word_length(dtype, length)
             words = [scalars.stored_word(vector[n : n + together]) for n in range(0, length, together)]
             stores.append((target, words, conditions))
-        for store in banks.staggered(task, site, stores):
+        for store in sectors.in_whole_sectors(task, site, banks.staggered(task, site, stores)):
             _store_vector(site, scalars.addresses, *store)
 
 
