@@ -46,7 +46,7 @@ def is_only_a_shift(storage: Storage, maximum: str, tasks: list[Task]) -> bool:
     def depends(e: Expr) -> bool:
         match e:
             case Call("eq", (Load(name) | Call("mul", (Load(name), Const())), Const(least))) if name == maximum:
-                return least != -math.inf
+                return bool(least != -math.inf)
             case Call("add", (Call("mul", (Load(name, row), rate)), Call("log", (total,)))) if name == maximum:
                 return not is_lagging(total, row, rate)
             case Load(name) if name == maximum or name in lags:
