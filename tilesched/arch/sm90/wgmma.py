@@ -26,7 +26,7 @@ from tilesched.arch.site import Site, Storage
 from tilesched.arch.sm90.boxes import COPIER
 from tilesched.arch.target import WARPGROUP, WORKING_REGISTERS
 from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, call, const, divides, select
+from tilesched.ir.expr import FALSE, TRUE, ZERO, Call, Expr, Load, call, const, divides, linear, select
 from tilesched.ir.lowered.layout import RegisterLayout
 from tilesched.ir.lowered.task import Task
 from tilesched.ir.lowered.thread import Pin, element
@@ -93,7 +93,11 @@ class _Issuer:
         if not piece.transposed and 0 < piece.swizzle < (needed := length * BITS[operand.dtype] // 8):
             raise Unfit(f"it reads {needed} bytes of each row of {operand.buffer}. Use a swizzle that wide, or none.")
         mode = _SWIZZLE_MODE[piece.swizzle] << 62
-        return descriptor(piece.start, piece.leading // 16, piece.stride, mode), int(piece.transposed)
+        # ptxas adds to a whole descriptor with one instruction, and would take three to put one together.
+        offset = max(linear(piece.start - self.site.read_at[operand.buffer])[1], 0) // 16
+        first = descriptor(piece.start - offset * 16, piece.leading // 16, piece.stride, mode)
+        moved = Call("add", (first, const(offset, "uint64")), "uint64") if offset else first
+        return moved, int(piece.transposed)
 
     def sums(self, block: int, column: int, width: int) -> list[Load]:
         return self.results[(block * self.columns + column) // 2 :][: width // 2]
