@@ -24,8 +24,9 @@ MOST_VECTOR_BYTES = 1024
 _SPARE_BYTES = 4096  # for barriers and alignment
 _ALIGNED_BITS = 128
 _MOST_GROWTH = 8
+_WORDS = ("int32", "uint32")
 _MOST_UNROLLED_STEPS = 6
-_NARROW_COLUMNS = 64
+_NARROW_COLUMNS, _INTERLEAVED_COLUMNS = 64, 16
 
 
 def oriented(s: Schedule, kernel: Kernel, least_rows: int) -> Kernel:
@@ -145,6 +146,37 @@ def overlap_prologue(s: Schedule, kernel: Kernel, depth: int, columns: int) -> N
         s.compute_at(kernel.fused, loop := cut(s, kernel, [x.name for x in kernel.mmas], kernel.mmas[0].k, piece))
         s.unroll(loop)
         s.pipeline(kernel.fused, depth // piece if is_narrow else 2)
+
+
+def streams_weights(kernel: Kernel, columns: int) -> bool:
+    """Whether the fused operand is a matrix of weights for so few rows that reading it takes most of the time."""
+    return bool(kernel.fused) and kernel.mmas[0].swapped and columns <= _NARROW_COLUMNS
+
+
+def interleave_words(s: Schedule, kernel: Kernel, other: Stage, columns: int) -> list[Stage]:
+    """If a word of the fused operand's source has eight terms in a row, let one thread unpack them all.
+
+    The tile `other` then needs its terms in the same order. Returns the copy that does that, which must be small.
+    """
+    if not kernel.fused or len(kernel.mmas) > 1 or columns > _INTERLEAVED_COLUMNS:
+        return []
+    op, name = s.program.operations[kernel.fused], kernel.mmas[0].name
+    k = op.axes[-1].var
+    in_words = any(x.dtype in _WORDS and k // 8 in x.indices for x in op.reads)
+    in_nibbles = any(BITS[x.dtype] == 4 and k in x.indices[-1:] for x in op.reads)
+    if not (in_words or in_nibbles) or other.operation(s.program).instruction != "tma load":
+        return []
+
+    def interleaved(s: Schedule) -> Stage:
+        copy = s.cache_read(other, "shared", name, at=s.loops(other)[-1])
+        s.interleave(name)
+        return copy
+
+    try:
+        interleaved(s.copy())
+    except ScheduleError:
+        return []
+    return [interleaved(s)] if s.choose("interleave", [True, False]) else []
 
 
 def tensorize_loads(s: Schedule, kernel: Kernel, copies: list[Stage], copier: str, gathers: bool = True) -> None:

@@ -33,6 +33,10 @@ COMPUTING_REGISTERS = 56
 """For a step of a fused operand and for working it out, or for a piece of a short matmul."""
 _LOADING_REGISTERS = 64  # for the loads in flight of an epilogue that reads several tiles, as a gate's gradient does
 _SHORT_PIECE = 64
+_PERMUTED_STAGES = 4
+_UNPACKED_AHEAD = 1024
+"""The K that a ring of packed weights holds. Stages that are asked for together arrive at about the same time, so
+a longer ring leaves more to unpack after the last byte has arrived."""
 
 # By the number of a chain's consumer warpgroups: the registers of the producer, and of each of them.
 _CHAIN_REGISTERS = {1: (None, None), 2: (24, 240), 3: (32, 160)}
@@ -95,22 +99,30 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     ):
         operands.hold_tiles(s, nest, 2 * (free * 128 * warpgroups - held_rows * columns) // (rows * columns))
     operands.overlap_prologue(s, kernel, depth, columns)
+    permuted = operands.interleave_words(s, kernel, loads[0], columns) if teams == 2 and not alternate else []
     s.tensorize(names, "wgmma", first.swapped)
 
     ring = [*loads, *streamed]
     room = (
         s.target.shared_bytes - BARRIER_ROOM - s.shared_bytes(held + leftovers) - menus.scratch_bytes(kernel, columns)
     )
+    if permuted:
+        s.pipeline(permuted, _PERMUTED_STAGES)
+        room -= s.shared_bytes(permuted)
     room -= sum(padded(kernel.size(x.k)) * (rows + columns) for x in kernel.short)
     staged = stage_results(s, nest, (room - 2 * s.shared_bytes(ring)) // copies, _SHORT_PIECE if kernel.short else None)
     room -= s.shared_bytes(staged) * copies
     held += _short_in_pieces(s, nest)
-    s.pipeline(ring, max(min(room // s.shared_bytes(ring), MOST_STAGES), 2))
+    most = min(MOST_STAGES, _UNPACKED_AHEAD // depth) if operands.streams_weights(kernel, columns) else MOST_STAGES
+    s.pipeline(ring, max(min(room // s.shared_bytes(ring), most), 2))
     if alternate:
         s.pipeline(first.result, 2)
     loader, math_registers = PING_PONG_REGISTERS if alternate else (PRODUCER_REGISTERS[teams], MATH_REGISTERS[teams])
     if teams == 2 and any(x.operation(s.program).instruction == "cp.async" for x in loads):
         loader, math_registers = _GATHERING_REGISTERS
+    if permuted:
+        loader, math_registers, converting, _ = _CONVERTING[teams]
+        s.specialize(permuted, "converter", 4, converting)
     s.specialize([*ring, *held], "loader", 4, loader)
     s.specialize([*names, *leftovers, *staged, *kernel.results], "math", 4 * warpgroups, math_registers)
     return nest

@@ -99,6 +99,11 @@ def _multiply_add_pair(operands, kind):
     return computing(operands, lambda *words: half(words, 0) | half(words, 16))
 
 
+@instruction(r"mov\.b32")
+def _pack(operands):
+    return computing(operands, lambda low, high: low | high << 16)
+
+
 @instruction(r"max\.bf16x2")
 def _maximum_pair(operands):
     """PTX ISA, "max": a NaN loses to a number."""

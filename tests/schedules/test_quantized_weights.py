@@ -1,12 +1,27 @@
 """Matmuls with 4-bit weights in each layout, against NumPy unpackings that follow the formats' own descriptions."""
 
+import re
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import tilesched as ts
-from tests.support import TARGET, assert_matches, by_rule, choosing, inputs_for, launches_of, workspace_of
+from tests.support import (
+    TARGET,
+    assert_matches,
+    build_quietly,
+    by_rule,
+    choosing,
+    inputs_for,
+    launches_of,
+    slow_to_simulate,
+    workspace_of,
+)
 from tilesched.autotune.validate.inputs import random_inputs
 from tilesched.ir.dtypes import numpy_type
+from tilesched.ir.lowered.sync import WaitGroup
+from tilesched.ir.program import descend
 from tilesched.schedules import gemm, int4_gemm, pack_int4, repack_int4
 
 pytestmark = pytest.mark.first_case_quick
@@ -38,6 +53,7 @@ def assert_multiplies(execute, operator, tensors, weights, target=TARGET, worksp
     a = (np.sign(a.astype("float32")) * (np.random.default_rng(0).random(a.shape) < 0.3)).astype(a.dtype)
     assert len(launches_of(s)) == 1 + bool(workspace) and workspace_of(s) == workspace
     assert_matches(execute(s, a, *tensors), a.astype("float64") @ weights.astype("float64"))
+    return s
 
 
 @pytest.mark.parametrize(
@@ -121,6 +137,83 @@ def test_pieces_of_a_step_are_unpacked_while_those_before_are_multiplied(execute
     assert_multiplies(execute, operator, repack_int4("awq", **tensors), weights, rows=rows, depth=256, prologue=piece)
 
 
+def opcodes(s):
+    """How often each instruction occurs in the kernel's PTX, which has the mainloop once."""
+    return Counter(re.findall(r"\b(?:ld|ldmatrix|prmt)\.[\w.]+", build_quietly(s).ptx))
+
+
+@pytest.mark.parametrize(("dtype", "interleave"), [("float16", True), ("bfloat16", True), ("float16", False)])
+@pytest.mark.parametrize(("k", "parts"), [(416, 1), (1408, 2)])
+def test_each_thread_unpacks_whole_words_of_a_checkpoint(execute, dtype, interleave, k, parts):
+    tensors, weights = checkpoint("gptq", 136, k, dtype, 32)
+    operator, partial_sums = int4_gemm(11, 136, k, dtype, 32, "gptq"), (parts > 1) * parts * 11 * 136 * 4
+    choices = {"rows": (128, 2), "parts": parts, "interleave": interleave}
+    s = assert_multiplies(execute, operator, tensors.values(), weights, workspace=partial_sums, **choices)
+    assert ("interleave(" in str(s.trace)) == interleave
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_code_and_scale_of_interleaved_mxfp4(execute, dtype):
+    """A picks single weights, so each result is one of them as the kernel has rounded it."""
+    scales = np.array([0, 1, 102, 126, 127, 128, 139, 252] if dtype == "bfloat16" else range(110, 140, 4), "uint8")
+    scales = np.resize(scales, (128, 3)).repeat([1, 1, 14], 1).view(numpy_type("float8_e8m0fnu"))
+    codes = np.random.default_rng(0).integers(0, 16, (128, 512), "uint8").view(numpy_type("float4_e2m1fn"))
+    a = np.eye(512)[np.arange(16) * 7].astype(numpy_type(dtype))
+    s = by_rule(gemm(16, 128, 512, dtype, b_dtype="mxfp4"), chooser=choosing(parts=1, interleave=True), target=TARGET)
+    assert "interleave(" in str(s.trace)
+    weights = codes.astype("float64") * scales.astype("float64").repeat(32, 1)
+    assert_matches(execute(s, a, codes, scales), weights[:, np.arange(16) * 7].T)
+
+
+def test_terms_are_not_interleaved_where_a_group_of_them_is_cut_off():
+    s = ts.Schedule(operator := int4_gemm(16, 128, 272, group=16), TARGET)
+    s.cache_read("A", "shared", "P")
+    with pytest.raises(ts.ScheduleError, match="multiples of 32"):
+        s.interleave("P")
+    assert "interleave(" not in str(by_rule(operator, target=TARGET).trace)
+
+
+@pytest.mark.parametrize(("layout", "m"), [("awq", 100), ("gptq", 100), ("awq", 3)])
+def test_reordered_rows_reach_their_places(execute, layout, m):
+    """With many rows, the result passes through shared memory."""
+    tensors, weights = checkpoint(layout, 224, 256)
+    operator = int4_gemm(m, 224, 256, "float16", layout=layout)
+    s = assert_multiplies(execute, operator, tensors.values(), weights, swapped=(True, True), rows=(128, 2))
+    assert all(task.row_order for task in launches_of(s)[0].unit.tasks if task.combiner)
+
+
+@pytest.mark.parametrize(
+    ("layout", "load", "count"),
+    [
+        ("fragments", "ldmatrix.sync.aligned.m8n8.x4.shared.b16", 4),
+        ("plain", "ldmatrix.sync.aligned.m8n8.x4.shared.b16", 4),
+        ("awq", "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 8),
+        ("gptq", "ld.shared.v2.b32", 8),
+    ],
+)
+def test_a_step_of_weights_takes_few_loads_and_no_byte_permutes(layout, load, count):
+    s = by_rule(int4_gemm(16, 14336, 4096, layout=layout), chooser=choosing(parts=1, depth=256), target=TARGET)
+    found = opcodes(s)
+    assert found[load] == count and found["prmt.b32"] <= 16  # those reorder the activations
+    assert s.program.by_name["W_shared"].stages == 4
+    prefetches = [line for line in build_quietly(s).source.splitlines() if "tensor_prefetch" in line and "_map" in line]
+    assert prefetches and all("W_map" in line for line in prefetches)
+
+
+@pytest.mark.parametrize(("m", "drains"), [(128, False), (16, True)])
+def test_wide_mmas_run_on_while_the_next_step_is_unpacked(execute, m, drains):
+    tensors, weights = checkpoint("awq", 128, 640)
+    operator = int4_gemm(m, 128, 640, "float16", layout="fragments", zeros=True)
+    choices = {"parts": 1, "swapped": (True, True), "rows": (128, 2), "columns": m, "depth": 128, "prologue": 64}
+    s = assert_multiplies(execute, operator, repack_int4("awq", **tensors), weights, **choices)
+    body = descend(launches_of(s)[0].unit.streams["math"])
+    waits = [
+        x for x, path in body if isinstance(x, WaitGroup) and any(getattr(y, "kind", "") == "serial" for y in path)
+    ]
+    assert any(x.pending == 0 for x in waits if x.queue == "wgmma") == drains
+    assert not build_quietly(s).report().warnings
+
+
 @pytest.mark.parametrize(
     ("operator", "target"),
     [
@@ -156,3 +249,11 @@ def test_the_tuner_draws_every_nibble_and_valid_groups():
 def test_tensors_that_do_not_fit_their_layout_are_refused(change, words):
     with pytest.raises(ts.ArgumentError, match=words):
         repack_int4(**{"layout": "gptq"} | checkpoint("gptq", 64, 256)[0] | change)
+
+
+@pytest.mark.parametrize("layout", slow_to_simulate("awq", "gptq"))
+def test_the_simulator_agrees_on_reordered_rows(execute_or_simulate, layout):
+    tensors, weights = checkpoint(layout, 128, 256)
+    operator = int4_gemm(8, 128, 256, "float16", layout=layout)
+    s = assert_multiplies(execute_or_simulate, operator, tensors.values(), weights, "sm_80")
+    assert all(task.row_order for task in launches_of(s)[0].unit.tasks if task.combiner)

@@ -32,6 +32,7 @@ from tilesched.lower.replicas import replicate_roles
 from tilesched.lower.rescales import cancel_rescales, skip_rescales
 from tilesched.lower.roles import split_roles
 from tilesched.lower.rotation import rotate_operands
+from tilesched.lower.row_orders import order_rows
 from tilesched.lower.scales import pad_scales
 from tilesched.lower.selection import select_instructions
 from tilesched.lower.shuffles import postpone_shuffles
@@ -60,6 +61,7 @@ PASSES: tuple[Callable[[Unit], Unit], ...] = (
     map_to_grid,
     skip_rescales,
     stage_tmem,
+    order_rows,
     infer_layouts,
     prune_unwritten,
     rescale_lazily,

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from tilesched.arch.catalogue import instruction_of
+from tilesched.arch.common.matrices import matrices
 from tilesched.arch.target import WARPGROUP
 from tilesched.ir.expr import ZERO, less
 from tilesched.ir.lowered.sync import Handover, Wait
 from tilesched.ir.lowered.task import IfAny, Task
 from tilesched.ir.program import Body, For, Nest, Statement
 from tilesched.lower.unit import Unit, tasks_in
+
+_NARROW_COLUMNS, _SHORT_RING = 32, 3
 
 
 def postpone_releases(unit: Unit) -> Unit:
@@ -48,7 +51,7 @@ def postpone_releases(unit: Unit) -> Unit:
                 statements.insert(stop - 1, statements.pop(at))
             elif (
                 loop
-                and unit.roles[release.role].warps <= WARPGROUP
+                and (unit.roles[release.role].warps <= WARPGROUP or _rotates_operands(unit, body, release))
                 and loop.start is ZERO
                 and release.channel.stages > 1
                 and sum(node == release for node in body) == 1
@@ -64,3 +67,17 @@ def postpone_releases(unit: Unit) -> Unit:
         return tuple(statements), after_loop
 
     return replace(unit, streams={role: rearrange(stream, None)[0] for role, stream in unit.streams.items()})
+
+
+def _rotates_operands(unit: Unit, body: Body, release: Handover) -> bool:
+    """Whether a loop only computes pieces of an operand and multiplies them, and can begin during its last MMAs.
+
+    Narrow MMAs end so soon that waiting for them costs less than holding a stage for another iteration, and a
+    short ring cannot spare one.
+    """
+    mmas = [task for task in tasks_in(body) if instruction_of(task).kind]
+    pieces = [task.name for task in tasks_in(body) if task not in mmas]
+    operands = {name for task in mmas for name in task.sources if name in unit.storage.registers}
+    if not pieces or pieces[0] == pieces[-1] or not operands.issuperset(pieces):
+        return False
+    return release.channel.stages > _SHORT_RING and all(matrices(task).sizes[1] > _NARROW_COLUMNS for task in mmas)

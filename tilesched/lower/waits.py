@@ -80,9 +80,10 @@ class _Analysis:
         return inner, after
 
     def rewritten_first(self, body: Body, pending: _Pending) -> set[str]:
-        """The registers still being read that `body` writes before it queues anything."""
+        """The registers that the last group still reads, and that `body` writes before it queues anything."""
         first = takewhile(lambda task: not instruction_of(task).queue, tasks_in(body))
-        return {task.name for task in first} & {use.buffer for use in pending if not use.writes} & self.registers.keys()
+        being_read = {use.buffer for use, later in pending.items() if not (use.writes or later)}
+        return {task.name for task in first} & being_read & self.registers.keys()
 
     def statement(self, node: Statement, pending: _Pending) -> list[Statement]:
         match node:

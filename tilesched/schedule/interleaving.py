@@ -1,32 +1,35 @@
-"""`interleave`: reorder the terms of an 8-bit matmul, so that an accumulator's fragments are its A without shuffles.
+"""`interleave`: reorder the terms of a matmul, so that each thread's share of A is what it has at hand anyway.
 
 Of each 16 columns, a thread's accumulator has 2t, 2t + 1, 2t + 8 and 2t + 9, and its 8-bit A has 4t to 4t + 3 (PTX ISA,
 "Register Fragments"). A sum may take its terms in any order, so both operands list them in the accumulator's.
+
+Of each 32 columns, a thread's 16-bit A has four pairs. They become the columns 8t to 8t + 7, which are one word of
+4-bit weights. A pair's columns are 4 apart, so they lie in the two halves of that word, and one mask extracts both.
 """
 
 from dataclasses import replace
 
 from tilesched.ir.dtypes import BITS
-from tilesched.ir.expr import Call, Expr, Var, at_most, call, cast, ceildiv, const, divides, less, select
+from tilesched.ir.expr import Call, Expr, Load, Var, at_most, call, cast, ceildiv, const, divides, less, select
 from tilesched.ir.matmul.contraction import contraction
 from tilesched.ir.program import Axis, Operation, Program
 from tilesched.ir.rewrite import loads, substitute
 from tilesched.schedule.handles import Refusal, Stage
 
-GROUP = 16
+GROUP, WORD_GROUP = 16, 32
 
 
 def interleave(program: Program, stage: Stage) -> tuple[Program, None]:
     op = stage.operation(program)
-    if not (matmul := contraction(op)) or len(op.reduced) != 1 or BITS[matmul.a.dtype] != 8:
-        raise Refusal(f"{op.name} is no plain matmul of 8-bit operands.")
+    if not (matmul := contraction(op)) or len(op.reduced) != 1 or BITS[matmul.a.dtype] not in (8, 16):
+        raise Refusal(f"{op.name} is no plain matmul of 8-bit or 16-bit operands.")
+    if BITS[matmul.a.dtype] == 16:
+        return _by_words(program, op, (matmul.a, matmul.b)), None
     (k,), ends = op.reduced, op.reduced[0].limits
     if not (divides(GROUP, k.start) and divides(GROUP, k.size)) or len(ends) != 1 or loads(*ends):
         raise Refusal(f"{k.var.name} must be split by a multiple of {GROUP}, and end where the launch knows.")
     for operand in (matmul.a, matmul.b):
-        source = program.operations.get(operand.buffer)
-        if not source or source.combiner or source.store or source.instruction or program.is_output(source.name):
-            raise Refusal(f"{operand.buffer} must be an elementwise stage, and no output. Copy it with repack.")
+        source = _elementwise(program, operand, "repack")
         if (
             program.readers(source.name) != [op]
             or operand.indices[-1] is not k.var
@@ -42,6 +45,32 @@ def interleave(program: Program, stage: Stage) -> tuple[Program, None]:
     longer = _with_limits(k, (_whole_groups(ends[0]),))
     value = substitute(op.value, {k.var: longer.var})
     return program.replaced(op, replace(op, axes=(*op.spatial, longer), value=value)), None
+
+
+def _elementwise(program: Program, operand: Load, copier: str) -> Operation:
+    source = program.operations.get(operand.buffer)
+    if not source or source.combiner or source.store or source.instruction or program.is_output(source.name):
+        raise Refusal(f"{operand.buffer} must be an elementwise stage, and no output. Copy it with {copier}.")
+    return source
+
+
+def _by_words(program: Program, op: Operation, operands: tuple[Load, Load]) -> Program:
+    """Every window has whole groups, so it keeps its bounds, and so do the copies that feed it."""
+    (k,) = op.reduced
+    for operand in operands:
+        source = _elementwise(program, operand, "cache_read")
+        *outer, shift = (*operand.indices[:-1], operand.indices[-1] - k.var)
+        is_shared = program.readers(source.name) != [op] or operands[0].buffer == operands[1].buffer
+        if is_shared or any(k.var in e.variables for e in (*outer, shift)):
+            raise Refusal(f"only {op.name} may read {source.name}, with {k.var.name} in its last index alone.")
+        at = source.axes[-1]
+        if not all(
+            divides(WORD_GROUP, e) for e in (shift, *(e for x in (k, at) for e in (x.start, x.size, *x.limits)))
+        ):
+            raise Refusal(f"{k.var.name} must start, end and be split at multiples of {WORD_GROUP}.")
+        term = at.var // WORD_GROUP * WORD_GROUP + at.var // 2 % 4 * 8 + at.var // 8 % 4 + at.var % 2 * 4
+        program = program.replaced(source, replace(source, value=substitute(source.value, {at.var: term})))
+    return program
 
 
 def _whole_groups(end: Expr) -> Expr:

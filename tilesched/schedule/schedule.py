@@ -544,9 +544,10 @@ class Schedule:
         return self._apply(terms.split_operand, self._stage("split_operand", stage))
 
     def interleave(self, stage: StageLike) -> None:
-        """Reorder each 16 terms of an 8-bit matmul in both operands' stages, which it alone may read.
+        """Reorder a matmul's terms in both operands' stages, which it alone may read.
 
-        If the first is computed from another matmul's accumulator, it then stays in each thread's registers.
+        An 8-bit A that is computed from another matmul's accumulator then stays in each thread's registers. Of a
+        16-bit A that is unpacked from 4-bit weights, each thread then has the eight terms of a whole word.
         """
         self._apply(interleaving.interleave, self._stage("interleave", stage))
 

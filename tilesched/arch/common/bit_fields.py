@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilesched.ir.dtypes import BITS, INDEX, is_integer
-from tilesched.ir.expr import ZERO, Call, Const, Expr, Value, as_int, call, cast, const
+from tilesched.ir.expr import ZERO, Call, Const, Expr, Load, Value, as_int, call, cast, const
 from tilesched.ir.lowered.thread import Code, u32
 
 _SECOND, SIGN_OF = 4, 8  # PTX ISA, "prmt": added to a byte's number, for the second word's byte or for its sign
@@ -69,10 +69,22 @@ def adjacent(code: Code, low: Field, high: Field) -> Expr:
     return cast("uint16", permuted(code, first, second, low.start // 8, high.start // 8 + _SECOND, 0, 0))
 
 
+def joined(code: Code, low: Expr, high: Expr) -> Expr | None:
+    """Two 16-bit values as one word, if they are halves of different words. NVRTC would take two instructions."""
+    first, second = fields = Field.of(low, 16), Field.of(high, 16)
+    are_halves = all(
+        isinstance(x.word, Load) and x.word.dtype == "uint32" and as_int(x.start) in (0, 16) for x in fields
+    )
+    if not are_halves or first.word is second.word:
+        return None
+    a, b = first.start // 8, second.start // 8 + _SECOND
+    return permuted(code, first.word, second.word, a, a + 1, b, b + 1)
+
+
 def zero_extended(code: Code, low: Field, high: Field) -> Expr:
     """Two bytes as the halves of a word."""
-    if low == high and low.byte:
-        return permuted(code, low.word, u32(0), low.byte, _SECOND, low.byte, _SECOND)
+    if low.word is high.word and low.byte and high.byte:
+        return permuted(code, low.word, u32(0), low.byte, _SECOND, high.byte, _SECOND)
     return permuted(code, adjacent(code, low, high), u32(0), 0, _SECOND, 1, _SECOND)
 
 

@@ -20,13 +20,15 @@ def fragment_layouts(
 
     def of(access: Load, columns: Axis, run: int = 2) -> RegisterLayout:
         spans = [next(d for d, i in enumerate(access.indices) if axis.var in i.variables) for axis in (x.m, columns)]
-        return fragment_layout(storage.shapes[access.buffer], warps, spans[0], spans[1], across, run)
+        return fragment_layout(storage.shapes[access.buffer], warps, spans[0], spans[1], across, run, task.row_order)
 
     layouts = {task.name: of(task.target, x.n)}
     if storage.memory(x.a.buffer) == "register":
         layouts[x.a.buffer] = of(x.a, x.k, 32 // BITS[x.a.dtype])
     sizes = [1 if axis.reduced else size for axis, size in zip(task.axes, task.sizes, strict=True)]
-    return fragment_layout(sizes, warps, task.axes.index(x.m), task.axes.index(x.n), across), layouts
+    return fragment_layout(
+        sizes, warps, task.axes.index(x.m), task.axes.index(x.n), across, order=task.row_order
+    ), layouts
 
 
 def register_numbers(task: Task, site: Site, access: Load, layout: RegisterLayout) -> list[int]:
@@ -50,5 +52,7 @@ def held_operand(task: Task, site: Site) -> list[Load]:
         return []
     sizes = [size if axis in (x.m, x.k) else 1 for axis, size in zip(task.axes, task.sizes, strict=True)]
     run = 32 // BITS[x.a.dtype]
-    layout = fragment_layout(sizes, site.warps, task.axes.index(x.m), task.axes.index(x.k), run=run)
+    layout = fragment_layout(
+        sizes, site.warps, task.axes.index(x.m), task.axes.index(x.k), run=run, order=task.row_order
+    )
     return [site.register(x.a.buffer, r // run) for r in register_numbers(task, site, x.a, layout)[::run]]

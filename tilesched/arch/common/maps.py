@@ -49,6 +49,7 @@ def map_registers(task: Task, site: Site) -> None:
     if task.name in site.storage.packed:
         by_register = {point.registers[task.target]: point for point in points}
         run = 32 // BITS[task.target.dtype]
+        scalars.load_by_quads([by_register[n] for n in sorted(by_register)])
         for n in sorted(by_register)[::run]:
             word = scalars.stored_word([by_register[n + lane] for lane in range(run)])
             with code.when(scalars.value(task.owns, by_register[n])):

@@ -9,10 +9,20 @@ from collections.abc import Callable
 import numpy as np
 
 from tilesched.arch.common import numbers
-from tilesched.arch.common.bit_fields import SIGN_OF, Field, adjacent, halves, lone_byte, side_by_side, zero_extended
+from tilesched.arch.common.bit_fields import (
+    SIGN_OF,
+    Field,
+    adjacent,
+    halves,
+    lone_byte,
+    permuted,
+    shifted_right,
+    side_by_side,
+    zero_extended,
+)
 from tilesched.arch.common.numbers import EXPONENT_BIAS, PTX_TYPES
 from tilesched.ir.dtypes import BITS, INDEX, MANTISSA_BITS, is_narrow, numpy_type
-from tilesched.ir.expr import ZERO, Call, Const, Expr, Value, call, cast, const, linear, weighted_sum
+from tilesched.ir.expr import ZERO, Call, Const, Expr, Value, as_int, call, cast, const, linear, weighted_sum
 from tilesched.ir.lowered.thread import Code, u32
 from tilesched.ir.rewrite import loads, walk
 
@@ -100,7 +110,9 @@ class Pairs:
     def rounded(self, e: Expr) -> Expr:
         """An expression of the type itself."""
         if not (operands := [self.exact(x) for x in _operands(e)]):
-            return numbers.join(*self.both(e))
+            low, high = self.both(e)
+            # ptxas folds this `mov` into the arithmetic that reads it.
+            return self._emit("mov.b32", low, low) if low is high else numbers.join(low, high)
         match e.children[0], operands:
             case Call("mul"), (a, b):
                 return self._multiply(a, b)
@@ -141,6 +153,9 @@ class Pairs:
     def _constant(self, value: float) -> Expr:
         bits = np.array(value, numpy_type(self.dtype)).view("uint16").item()
         return halves(bits, bits)
+
+    def _masked(self, word: Expr, mask: Expr) -> Expr:
+        return self._emit("lop3.b32", word, mask, u32(0), _AND_THEN_XOR)
 
     def _fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return self._emit(f"fma.rn.{PTX_TYPES[self.dtype]}x2", a, b, c)
@@ -196,13 +211,19 @@ class Pairs:
 
     def _e2m1(self, low: Expr, high: Expr) -> Expr:
         """Move the fields into bfloat16, then correct the exponent bias. That is right for the subnormal 0.5 too."""
-        first = Field.of(low, 4)
-        if not (first.distance_to(Field.of(high, 4)) == 4 and first.start % 8 is ZERO):
-            first = Field(numbers.join(low, high, bits=4), ZERO, 4)
-        # One multiply places both magnitudes, and the second sign from its copies in the top byte.
-        byte = cast(INDEX, lone_byte(self.code, first.word, first.start // 8, first.start // 8 + SIGN_OF))
-        mask = halves(_E2M1_IN_BFLOAT16, _E2M1_IN_BFLOAT16)
-        moved = self._emit("lop3.b32", u32(byte * (2**6 + 2**18)), u32(byte * 2**12), mask, _OR_THEN_AND)
+        first, mask = Field.of(low, 4), halves(_E2M1_IN_BFLOAT16, _E2M1_IN_BFLOAT16)
+        distance, start = first.distance_to(Field.of(high, 4)), as_int(first.start)
+        if distance == 16 and start is not None and start % 4 == 0:
+            # One multiply copies both fields to where their magnitudes belong, and to where their signs do.
+            word, place = shifted_right(first.word, const(start // 8 * 8)), start % 8
+            fields = cast(INDEX, self._masked(word, halves(15 << place, 15 << place)))
+            moved = self._masked(u32(fields * ((2**6 + 2**12) >> place)), mask)
+        else:
+            if not (distance == 4 and first.start % 8 is ZERO):
+                first = Field(numbers.join(low, high, bits=4), ZERO, 4)
+            # One multiply places both magnitudes, and the second sign from its copies in the top byte.
+            byte = cast(INDEX, lone_byte(self.code, first.word, first.start // 8, first.start // 8 + SIGN_OF))
+            moved = self._emit("lop3.b32", u32(byte * (2**6 + 2**18)), u32(byte * 2**12), mask, _OR_THEN_AND)
         return self._multiply(
             moved, self._constant(2.0 ** (EXPONENT_BIAS["bfloat16"] - EXPONENT_BIAS["float4_e2m1fn"]))
         )
@@ -210,6 +231,14 @@ class Pairs:
     def _e8m0(self, low: Expr, high: Expr) -> Expr:
         """It is bfloat16's exponent field, except that 0 is a subnormal, and that adding 0 times infinity gives NaN."""
         first, second = Field.of(low, 8), Field.of(high, 8)
+        if first == second and (start := as_int(first.start)) is not None and start % 8 == 0:
+            # One scale is decoded with the other byte of its halfword, and ptxas shares the work between the two.
+            neighbours = (Field(first.word, const(start // 16 * 16 + bit), 8) for bit in (0, 8))
+            byte = start // 8 % 2 * 2
+            return permuted(self.code, self._powers(*neighbours), ZERO, byte, byte + 1, byte, byte + 1)
+        return self._powers(first, second)
+
+    def _powers(self, first: Field, second: Field) -> Expr:
         exponents = cast(INDEX, zero_extended(self.code, first, second)) * 2**self.mantissa
         powers = self._emit("max.bf16x2", u32(exponents), self._constant(2.0**-127))
         return self._fma(powers, self._constant(0), powers)

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from tilesched.arch.common import functions, memory, numbers, pairs, peeling
+from tilesched.arch.common import bit_fields, functions, memory, numbers, pairs, peeling, quads
 from tilesched.arch.site import Site
 from tilesched.ir.dtypes import BITS, INDEX, MICROSCALING, is_float, is_narrow, numpy_type, size_of
 from tilesched.ir.expr import (
@@ -169,8 +169,24 @@ class Scalars:
                 return numbers.join(*narrowed, bits=2 * BITS[dtype]) if len(narrowed) > 1 else narrowed[0]
         if len({self._is_data(p) for p in points}) > 1:
             return numbers.join(*map(self.stored, points), bits=BITS[dtype])
-        word = numbers.join(*(self.value(value, p) for p in points), bits=BITS[dtype])
+        parts = [self.value(value, p) for p in points]
+        word = bit_fields.joined(self.code, *parts) if BITS[dtype] == 16 else None
+        word = word or numbers.join(*parts, bits=BITS[dtype])
         return select(self._is_data(points[0]), word, const(0, word.dtype))
+
+    def load_by_quads(self, points: Sequence[Point]) -> None:
+        """Load ahead, with `ldmatrix`, the words that the task reads at `points`. The whole warp must be here."""
+        assert self.task
+        for e in self.task.reads:
+            if BITS.get(e.dtype) == 32 and self.site.storage.memory(e.buffer) == "shared" and not loads(*e.indices):
+                accesses = [Load(e.buffer, tuple(self.value(i, p) for i in e.indices), e.dtype) for p in points]
+                words = quads.load_words(self.site, dict.fromkeys(accesses))
+                self._loaded |= {(access, TRUE): [word] for access, word in words.items()}
+                for shifted, width in quads.bit_fields(self.task.value, e).items():
+                    if not loads(count := shifted.children[1]):
+                        places = [(x, self.value(count, p)) for x, p in zip(accesses, points, strict=True)]
+                        fields = zip(points, quads.load_fields(self.site, places, width), strict=True)
+                        self._done |= {self._key(shifted, p, TRUE): value for p, value in fields if value}
 
     def _pairs(self, dtype: str, low: Point, high: Point) -> pairs.Pairs:
         return pairs.Pairs(self.code, dtype, lambda e: (self.value(e, low), self.value(e, high)))

@@ -12,6 +12,8 @@ from tilesched.ir.lowered.task import Task
 from tilesched.ir.program import Axis
 from tilesched.ir.rewrite import substitute
 
+_RUNS = (8, 16, 32)
+
 
 def steps_along(access: Load, axis: Axis) -> bool:
     """Whether `access` has unit stride along `axis`."""
@@ -55,8 +57,28 @@ def common_width(storage: Storage, axes: Iterable[tuple[Task, Axis]]) -> int:
     return max(min(found, default=(0, 1))[1], least)
 
 
+def _permuted_run(task: Task, storage: Storage) -> int | None:
+    """If the task copies a tile within shared memory and permutes runs of its rows, their length."""
+    if not (task.axes and isinstance(source := task.value, Load) and source.indices):
+        return None
+    last = task.axes[-1]
+    if steps_along(source, last) or {storage.memory(source.buffer), storage.memory(task.name)} != {"shared"}:
+        return None
+    for run in (n for n in _RUNS if last.size.high % n == 0):
+        number, place = counter("#run", "offset", last.size.high // run), counter("#place", "offset", run)
+        within = substitute(source.indices[-1], {last.var: number * run + place}) - number * run
+        if within.variables == {place} and within.bounds == (0, run - 1):
+            return run
+    return None
+
+
 def _order(task: Task, storage: Storage) -> list[int]:
-    """The task's axes in order, with the one that is contiguous in global memory last."""
+    """The task's axes in order, with the one that is contiguous in global memory last.
+
+    Threads that permute whole runs take neighbouring rows, which the swizzle spreads over the banks.
+    """
+    if _permuted_run(task, storage):
+        return list(reversed(range(len(task.axes))))
 
     def weight(n: int) -> tuple[int, bool, int]:
         accesses = accesses_along(storage, task, task.axes[n])
@@ -69,6 +91,8 @@ def _order(task: Task, storage: Storage) -> list[int]:
 
 def copy_widths(task: Task, storage: Storage) -> list[int]:
     """The vector width along each axis of a task without register operands; at most 32 bits but for the lead axis."""
+    if run := _permuted_run(task, storage):
+        return [*[1] * (len(task.axes) - 1), run]
     widths = [common_width(storage, [(task, axis)]) for axis in task.axes]
     for n in _order(task, storage)[:-1]:
         widths[n] = memory.word_length(task.target.dtype, widths[n])

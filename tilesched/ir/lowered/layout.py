@@ -171,19 +171,34 @@ def vector_layout(
     return spread_layout(shape, warps, min(thread_counts(len(shape) - 1, 1), key=cost), runs)
 
 
+@dataclass(frozen=True)
+class RowOrder:
+    """A thread's two rows of an MMA's fragments: `first`, and the one `distance` after it."""
+
+    first: Expr
+    distance: int
+
+
 def fragment_layout(
-    shape: Sequence[int], warps: int, rows: int, columns: int, across: int = 1, run: int = 2
+    shape: Sequence[int],
+    warps: int,
+    rows: int,
+    columns: int,
+    across: int = 1,
+    run: int = 2,
+    order: RowOrder | None = None,
 ) -> RegisterLayout:
     """Tensor-core fragments over two dimensions (PTX ISA, "Register Fragments"): 16 rows to a warp,
-    in which a thread has `run` neighbouring columns of every `4 * run`, in two rows 8 apart.
+    in which a thread has `run` neighbouring columns of every `4 * run`, in two rows 8 apart, or in those of `order`.
 
     The warps form `across` groups along N, each with all the rows and a slice of the columns."""
     down, width = warps // across, shape[columns] // across
     thread = [ZERO if d not in (rows, columns) else LANE % 4 * run for d in range(len(shape))]
-    thread[rows] = warp_index(warps) % down * 16 + LANE // 4
+    order = order or RowOrder(warp_index(warps) % down * 16 + LANE // 4, 8)
+    thread[rows] = order.first
     thread[columns] += warp_index(warps) // down * width
     outer = [range(1 if d in (rows, columns) else size) for d, size in enumerate(shape)]
-    steps = range(0, shape[rows], 16 * down), range(0, width, 4 * run), (0, 8), range(run)
+    steps = range(0, shape[rows], 16 * down), range(0, width, 4 * run), (0, order.distance), range(run)
     registers = []
     for *offset, row, column, down, right in itertools.product(*outer, *steps):
         offset[rows], offset[columns] = row + down, column + right

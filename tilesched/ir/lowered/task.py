@@ -8,7 +8,7 @@ import numpy as np
 
 from tilesched.ir.evaluate import evaluate
 from tilesched.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, all_of, as_int, const, counter, linear
-from tilesched.ir.lowered.layout import Placement, RegisterLayout
+from tilesched.ir.lowered.layout import Placement, RegisterLayout, RowOrder
 from tilesched.ir.matmul.windows import Windows
 from tilesched.ir.program import Axis, Change, Nest, Operation
 from tilesched.ir.ranges import stays_inside
@@ -68,6 +68,8 @@ class Task(Operation):
     """The scan as it was declared. A warp scan's task is the map that gives its terms."""
     taps: frozenset[Var] | None = None
     """For a stencil, the reduced axes that are in its layout, though no register operand spans them."""
+    row_order: RowOrder | None = None
+    """For an MMA whose A is in registers, which rows a thread holds, if not those that the instruction numbers so."""
 
     def changed(self, change: Change) -> Self:
         target = Load(self.name, tuple(map(change, self.target.indices)), self.target.dtype)
