@@ -196,8 +196,11 @@ def test_a_step_of_weights_takes_few_loads_and_no_byte_permutes(layout, load, co
     found = opcodes(s)
     assert found[load] == count and found["prmt.b32"] <= 16  # those reorder the activations
     assert s.program.by_name["W_shared"].stages == 4
-    prefetches = [line for line in build_quietly(s).source.splitlines() if "tensor_prefetch" in line and "_map" in line]
-    assert prefetches and all("W_map" in line for line in prefetches)
+
+
+def test_only_weights_that_need_no_unpacking_are_prefetched():
+    packed, dense = (build_quietly(by_rule(x(16, 256, 512), target=TARGET)).ptx for x in (int4_gemm, gemm))
+    assert "bulk.prefetch" in dense and "bulk.prefetch" not in packed
 
 
 @pytest.mark.parametrize(("m", "drains"), [(128, False), (16, True)])

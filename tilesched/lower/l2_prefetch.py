@@ -51,27 +51,27 @@ def _first_copies(unit: Unit, role: str) -> Body:
         or not all(instruction_of(task).l2_prefetch and len(task.reads) == 1 for task in tasks)
     ):
         return ()
+    if _is_unpacked(unit, tasks):  # that hardly keeps up with memory, and never makes up for a late first step
+        return ()
     for node, _ in descend(stream):
         computed = node.value if isinstance(node, Let) else node.stop if isinstance(node, For) else ZERO
         if isinstance(node, If) or loads(computed):
             return ()
     budget = EARLY_BYTES * (2 if any(task.once for task in tasks) else 1)
     steps = max(budget // sum(unit.storage.shared(task.name).bytes for task in tasks), 1) if unit.is_chained else 1
-    if weights := _unpacked(unit, tasks):  # unpacking hardly keeps up with memory, so its first step must not be late
-        tasks, steps = [weights], 1
 
     def start(node: Statement) -> list[Statement]:
         if not isinstance(node, For):
-            return [node] if isinstance(node, Let) or node in tasks else []
+            return [node] if isinstance(node, Let | Task) else []
         stop = minimum(node.stop, node.start + (1 if node.kind == "block" else steps))
         return [replace(node, body=body, stop=stop)] if tasks_in(body := transform(node.body, start)) else []
 
     return transform(stream, start)
 
 
-def _unpacked(unit: Unit, copies: list[Task]) -> Task | None:
-    """The largest of the copies, if threads compute an MMA's operand from its tile."""
+def _is_unpacked(unit: Unit, copies: list[Task]) -> bool:
+    """Whether threads compute an MMA's operand from the largest of the copies, as from quantized weights."""
     storage = unit.storage
     largest = max(copies, key=lambda task: (task.once, storage.shared(task.name).bytes))
     readers = [task for task in unit.tasks if largest.name in task.sources and task.name in storage.packed]
-    return largest if any(storage.registers.keys().isdisjoint(task.sources) for task in readers) else None
+    return any(storage.registers.keys().isdisjoint(task.sources) for task in readers)
