@@ -125,7 +125,7 @@ def _blame(schedule: Schedule | None, reference: Reference, mismatch: Mismatch, 
         return "Its schedule does not replay in this version of tilesched, so the fault cannot be placed."
     output = mismatch.output
     box = tuple(span[:1] for span in box_from(mismatch.index, output.shape_at(reference.values)))
-    if reference.compare(output, box, reference.interpreted(schedule.program, output, box), inner):
+    if reference.compare(output, box, reference.interpreted(schedule.program, output, box), inner, mismatch.largest):
         return "The schedule is at fault: the interpreter gets that element wrong too."
     return "The generated code is at fault: the schedule gives the right value in the interpreter."
 

@@ -28,6 +28,8 @@ class Mismatch:
     index: tuple[int, ...]
     found: float
     expected: float
+    largest: float = 0.0
+    """The largest magnitude in its tile."""
 
     def __str__(self) -> str:
         unwritten = " (it may never have been written)" if np.isnan(self.found) else ""
@@ -68,30 +70,39 @@ class Reference:
             self._expected[output, box] = exact
         return self._expected[output, box]
 
-    def tolerance(self, output: Tensor, inner_roundoff: float) -> tuple[float, float]:
-        """The relative tolerance, for the output's own rounding, and the absolute one, for that of its summands."""
+    def tolerance(self, output: Tensor, inner_roundoff: float, nearby: float = 0.0) -> tuple[float, float]:
+        """The relative tolerance, for the output's own rounding, and the absolute one, for that of its summands.
+
+        The latter follows the largest magnitude in the sample tiles or `nearby`, since heads may differ in scale.
+        """
         if not is_float(output.dtype):
             return 0.0, 0.0
-        tiles = [self.expected(output, box) for tensor, box in self.tiles if tensor == output]
-        largest = max((np.abs(tile[np.isfinite(tile)]).max(initial=0) for tile in tiles), default=0)
+        largest = max([nearby, *(_largest(self.expected(output, box)) for t, box in self.tiles if t == output)])
         relative = min(2.0 ** -MANTISSA_BITS[output.dtype], 0.25)  # a whole ulp of fp4 or e8m0 would pass anything
         return relative, float(4 * inner_roundoff * largest + _SUBNORMAL.get(output.dtype, 1e-37))
 
-    def compare(self, output: Tensor, box: Box, found: NDArray[Any], inner_roundoff: float) -> Mismatch | None:
-        expected, (relative, absolute) = self.expected(output, box), self.tolerance(output, inner_roundoff)
+    def compare(
+        self, output: Tensor, box: Box, found: NDArray[Any], inner_roundoff: float, nearby: float = 0.0
+    ) -> Mismatch | None:
+        expected = self.expected(output, box)
+        relative, absolute = self.tolerance(output, inner_roundoff, nearby := max(nearby, _largest(expected)))
         found = found.astype(expected.dtype)
         right = np.isclose(found, expected, relative, absolute, equal_nan=True) if relative else found == expected
         if right.all():
             return None
         at = np.unravel_index(np.argmin(right), right.shape)
         index = tuple(span.start + int(i) for span, i in zip(box, at, strict=True))
-        return Mismatch(output, index, float(found[at]), float(expected[at]))
+        return Mismatch(output, index, float(found[at]), float(expected[at]), nearby)
 
     def first_mismatch(self, fetch: Callable[[Tensor, Box], NDArray[Any]], inner_roundoff: float) -> Mismatch | None:
         return next(filter(None, (self.compare(t, box, fetch(t, box), inner_roundoff) for t, box in self.tiles)), None)
 
     def interpreted(self, program: Program, output: Tensor, box: Box) -> NDArray[Any]:
         return run(program, self.inputs, self.values, {output.name: box})[output.name]
+
+
+def _largest(tile: NDArray[Any]) -> float:
+    return float(np.abs(tile[np.isfinite(tile)].astype("float64")).max(initial=0))
 
 
 def box_from(corner: Sequence[int], shape: tuple[int, ...]) -> Box:

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tvm import te
 
+import tilesched as ts
 from tests.support.stand_ins import doubling
 from tests.support.timed_driver import INSTALL, KERNEL, Timed
 from tilesched.autotune.measure.runner import Problem, Runner
 from tilesched.autotune.validate.harness import Harness
 from tilesched.autotune.validate.inputs import random_inputs
+from tilesched.autotune.validate.reference import Reference, box_from
 from tilesched.codegen.build import completed
 from tilesched.ir.dtypes import numpy_type
 from tilesched.runtime.memory import DeviceArray
@@ -35,6 +38,17 @@ def test_only_the_pools_of_large_inputs_are_uploaded(gpu):
     assert gpu.counts["bytes uploaded"] == 2 * 4 * 1_000_003
     for (on_device,), coarse in ((harness._checked[0], True), (harness._timed[-1][0], False)):
         assert np.array_equal(on_device.numpy(), *random_inputs(operator.program, {}, coarse))
+
+
+@pytest.mark.parametrize(("error", "is_wrong"), [(2.0**-9, False), (2.0**-5, True)])
+def test_a_head_that_is_larger_than_the_sample_tiles_is_held_to_its_own_scale(error, is_wrong):
+    X = te.placeholder((8, 1, 64), "float32", "X")
+    program = ts.Operator([X], [te.compute(X.shape, lambda *i: X[i] * 2)]).program
+    reference = Reference(program, [x := np.float32(np.resize(np.linspace(-1, 1, 64), (8, 1, 64)))], {})
+    head = min(set(range(8)) - {box[0].start for _, box in reference.tiles})
+    x[head] *= 100
+    output, box = program.signature.outputs[0], box_from([head, 0, 0], x.shape)
+    assert bool(reference.compare(output, box, 2 * x[head : head + 1] + 200 * error, 2.0**-8)) == is_wrong
 
 
 def test_a_call_is_timed_after_another_kernel_and_without_that_ones_time(gpu):
