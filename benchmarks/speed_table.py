@@ -17,7 +17,7 @@ _CAPTIONS = {
     "fused": ("GEMM with a fused epilogue", "cuBLASLt's epilogue, `torch.addmm`, `torch.compile`"),
     "narrow": ("fp8, int8, tf32 and 2:4 sparse GEMM", "`torch._scaled_mm`, `torch._int_mm`, cuBLAS, cuSPARSELt"),
     "batched": ("Batched and grouped GEMM", "`torch.bmm`, `torch._grouped_mm`"),
-    "quantized": ("GEMM with int4 weights", "cuBLAS, on bfloat16 weights"),
+    "quantized": ("GEMM with 4-bit weights", "cuBLAS, on bfloat16 weights"),
     "memory": ("Norms, softmax and gated activations", "A copy of as many bytes"),
     "attention": ("Attention", "cuDNN"),
     "variants": ("Attention with a window, soft cap, ALiBi or packed documents", "FlexAttention"),
