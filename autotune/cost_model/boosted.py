@@ -44,6 +44,11 @@ def _features(p: Profile, device: DeviceSpec) -> list[float]:
     return [*map(float, vars(p).values()), *terms(p, device)]
 
 
+def _is_chain(p: Profile) -> bool:
+    """Whether there is other work between the matmuls of a step, as in attention."""
+    return p.products > 1 and p.looped_operations > 0
+
+
 def _train(
     features: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any], settings: dict[str, Any], trees: int
 ) -> Any:
@@ -69,6 +74,10 @@ class Prior:
         known = [(row.profile, row.seconds) for row in rows if row.profile and row.seconds]
         beside = np.array([x.beside + x.spaced * prologue_seconds(x.profile) for x in rows if x.profile and x.seconds])
         self._kinds = {self._kind(profile) for profile, _ in known}
+        chains: dict[str, float] = {}
+        for row in (row for row in rows if row.profile and row.seconds and _is_chain(row.profile)):
+            chains[row.workload] = min(chains.get(row.workload, math.inf), row.seconds or 0)
+        self._longest_chain = max(chains.values(), default=math.inf)
         if known:
             seconds = np.array([time for _, time in known])
             errors = np.log(seconds / (beside + [estimate(profile, device) for profile, _ in known]))
@@ -89,6 +98,9 @@ class Prior:
         if self._booster is not None and launches:
             errors = self._booster.inplace_predict(np.array([_features(p, self.device) for p in launches]))
             trust = np.where(seconds < _SHORT_SECONDS, _SHORT_TRUST, 1)
+            # Beyond the chains that were measured, the trees would apply what they have learned from long GEMMs.
+            chains = np.where([*map(_is_chain, launches)], seconds / self._longest_chain, 0)
+            trust *= np.clip(2 - chains, 0, 1)
             seconds *= np.exp(errors * trust * [self._kind(p) in self._kinds for p in launches])
         seconds += [prologue_seconds(p) for p in launches]
         owners = np.repeat(np.arange(len(programs)), [len(profiles) for profiles in programs])

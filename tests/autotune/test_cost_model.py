@@ -31,6 +31,13 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
 
 
+def test_attention_far_longer_than_any_measured_is_ranked_by_the_estimate():
+    """The trees preferred steps of 64 there, which are 15% slower in the longest rows that ship."""
+    space = Space(attention(2, 32, 8192, 128, causal=True), target := find_target("sm_90a"), None, {})
+    long, short = prior_of(target).predict([space.realise({"step": step}).profiles for step in (128, 64)])
+    assert long < short
+
+
 def test_the_rules_still_write_the_best_of_each_sweep():
     rows = read_table(SWEEPS)
     for workload in (w for w in read_workloads(WORKLOADS) if w.name in set(map(workload_of, rows))):
