@@ -203,8 +203,11 @@ def windows_of(task: Task, site: Site, boxes: Boxes) -> tuple[Var, Expr] | None:
     """A tensor map with which one box stops at any row, and the number of the tensor's rows. None if there is none.
 
     It has one more dimension, over overlapping windows of a box's height. A box that starts within a window ends beyond
-    it, where TMA fills in zeros.
+    it, where TMA fills in zeros. The driver's manual does not promise that dimensions may overlap, and the simulator
+    refuses that, so it is kept to Hopper, on which it has run.
     """
+    if not site.target.supports("wgmma"):
+        return None
     recipe, rows = _recipe_of(task, site, boxes), boxes.rows
     if boxes.gathered or not rows or rows.size.high != boxes.height or len(recipe.box) == MOST_DIMENSIONS:
         return None
