@@ -1,6 +1,6 @@
-"""Speculative softmax: take a step's exponentials first, and its row maxima only if they turn out too large.
+"""Speculative online sums: take a step's exponentials first, and its row maxima only if they turn out too large.
 
-No weight exceeds a sum of weights, which the softmax needs anyway. So a step whose sums stay below the factor of
+No weight exceeds a sum of weights, which the loop needs anyway. So a step whose sums stay below the factor of
 `relax_maximum` needs no maximum. Any other step takes the branch of `rescale_lazily`, and computes its weights again.
 The maximum then covers only such steps, so no result may depend on it but as a shift.
 """
@@ -29,7 +29,7 @@ _LEAST_FLOAT = 2.0**-149
 
 
 @dataclass(frozen=True)
-class _Softmax:
+class _OnlineSum:
     """The body of a loop after `rescale_lazily`, with `weights = exp2(fma(score, scale, shift))`."""
 
     early: Body
@@ -53,10 +53,10 @@ def speculate_weights(unit: Unit) -> Unit:
     unit, packed = replace(unit, storage=unit.storage.copy()), set(unit.storage.packed)
 
     def speculating(node: Statement) -> Body | None:
-        if not (isinstance(node, For) and node.start is ZERO and (softmax := _softmax_in(node))):
+        if not (isinstance(node, For) and node.start is ZERO and (online := _online_sum_in(node))):
             return None
-        buffering = _is_valid(unit, node, softmax) and _buffering(unit, softmax)
-        return _speculating(unit.storage, node, softmax, packed if buffering == 2 else None) if buffering else None
+        buffering = _is_valid(unit, node, online) and _buffering(unit, online)
+        return _speculating(unit.storage, node, online, packed if buffering == 2 else None) if buffering else None
 
     def change(body: Body, _: Nest | None) -> list[Statement]:
         return [x for node in body for x in speculating(node) or [node]]
@@ -65,7 +65,7 @@ def speculate_weights(unit: Unit) -> Unit:
     return replace(unit, body=body, storage=replace(unit.storage, packed=frozenset(packed)))
 
 
-def _softmax_in(loop: For) -> _Softmax | None:
+def _online_sum_in(loop: For) -> _OnlineSum | None:
     for n in range(len(loop.body)):
         match loop.body[n : n + 12]:
             case [
@@ -83,51 +83,51 @@ def _softmax_in(loop: For) -> _Softmax | None:
                 Task(combiner=None) as rounding,
             ] if (row, source, rescale.name) == (maximum.name, weights.name, total.name):
                 lazy = maximum, loop.body[n + 1 : n + 3], flags, outgrown, branch
-                return _Softmax(
+                return _OnlineSum(
                     loop.body[:n], *lazy, tile, weights, rescale, total, operand, rounding, loop.body[n + 12 :]
                 )
     return None
 
 
-def _growth(softmax: _Softmax) -> float:
+def _growth(online: _OnlineSum) -> float:
     """How far a weight may exceed that of the reference."""
-    match tasks_in([softmax.branch])[1].value, softmax.weights.value.children[0].children[1]:
+    match tasks_in([online.branch])[1].value, online.weights.value.children[0].children[1]:
         case Call("select", (Call("lt", (Call("add", (_, Const(slack))), _)), *_)), Const(scale):
             return float(2.0 ** (slack * scale))
     return 1.0
 
 
-def _terms(storage: Storage, softmax: _Softmax) -> int:
+def _terms(storage: Storage, online: _OnlineSum) -> int:
     """The weights of a row that one thread has."""
-    return storage.words(softmax.weights.name) // storage.words(softmax.total.name)
+    return storage.words(online.weights.name) // storage.words(online.total.name)
 
 
-def _is_valid(unit: Unit, loop: For, softmax: _Softmax) -> bool:
+def _is_valid(unit: Unit, loop: For, online: _OnlineSum) -> bool:
     """The scores outlive their weights, which must therefore go straight into the narrower operand."""
-    storage, total, rounding, weights = unit.storage, softmax.total, softmax.rounding, softmax.weights.name
+    storage, total, rounding, weights = unit.storage, online.total, online.rounding, online.weights.name
     columns, inside = total.sizes[-1], tasks_in([loop])
     return (
         [x for x in unit.tasks if weights in x.sources] == [total, rounding]
         and list(rounding.sources) == [weights]
         and rounding.name in storage.packed
-        and storage.registers[total.name] == storage.registers[softmax.outgrown.name]
+        and storage.registers[total.name] == storage.registers[online.outgrown.name]
         and not (columns % _PIECE or total.reduced[-1].edges)
-        and _growth(softmax) >= _HEADROOM * _terms(storage, softmax) * _PIECE / columns
-        and is_only_a_shift(storage, softmax.maximum.name, [x for x in unit.tasks if x not in inside])
+        and _growth(online) >= _HEADROOM * _terms(storage, online) * _PIECE / columns
+        and is_only_a_shift(storage, online.maximum.name, [x for x in unit.tasks if x not in inside])
     )
 
 
-def _buffering(unit: Unit, softmax: _Softmax) -> Literal[0, 1, 2]:
+def _buffering(unit: Unit, online: _OnlineSum) -> Literal[0, 1, 2]:
     """The buffers that the operand needs for speculation to pay, or 0 if it does not.
 
     ptxas waits for a delayed MMA, which reads the operand, before the exponentials that write it. Unless that MMA is
     short or a third warpgroup hides the wait, they need a buffer of their own.
     """
-    storage, role, operand = unit.storage, unit.roles[role_of(softmax.weights)], softmax.rounding
-    matmuls = [x for x in tasks_in((*softmax.early, *softmax.late)) if x.combiner and x.instruction]
+    storage, role, operand = unit.storage, unit.roles[role_of(online.weights)], online.rounding
+    matmuls = [x for x in tasks_in((*online.early, *online.late)) if x.combiner and x.instruction]
     held = {name for x in matmuls for name in (x.name, *x.sources)} & storage.registers.keys()
     spare = (role.registers or launch_registers(unit.warps)) - WORKING_REGISTERS - sum(map(storage.words, held))
-    is_masked = any(len(versions(x)) > 1 for x in tasks_in(softmax.early) if x.name in softmax.maximum.sources)
+    is_masked = any(len(versions(x)) > 1 for x in tasks_in(online.early) if x.name in online.maximum.sources)
     long = [
         x for x in matmuls if x.delayed_after and x.sizes[len(x.spatial) - 1] * BITS[operand.target.dtype] >= _LONG_ROW
     ]
@@ -137,14 +137,14 @@ def _buffering(unit: Unit, softmax: _Softmax) -> Literal[0, 1, 2]:
     return 2 if spare >= storage.words(operand.name) and not in_lockstep else 0
 
 
-def _speculating(storage: Storage, loop: For, softmax: _Softmax, packed: set[str] | None) -> Body:
+def _speculating(storage: Storage, loop: For, online: _OnlineSum, packed: set[str] | None) -> Body:
     """With `packed`, the operand gets a second buffer, whose name is added there."""
-    (score, scale, shift), (limit, row) = softmax.weights.value.children[0].children, softmax.outgrown.value.children
+    (score, scale, shift), (limit, row) = online.weights.value.children[0].children, online.outgrown.value.children
     assert isinstance(score, Load) and isinstance(shift, Load) and isinstance(row, Load)
-    join, reference, *updates = tasks_in([softmax.branch])
-    weights, rescale, flags, nan = softmax.weights, softmax.rescale, softmax.flags, const(math.nan, row.dtype)
+    join, reference, *updates = tasks_in([online.branch])
+    weights, rescale, flags, nan = online.weights, online.rescale, online.flags, const(math.nan, row.dtype)
 
-    operand, rounding, late = softmax.operand, softmax.rounding, softmax.late
+    operand, rounding, late = online.operand, online.rounding, online.late
     rescales: Body = (rescale,)
     if packed is None:
         more, late = _rescales_in(late, rescale)
@@ -154,29 +154,29 @@ def _speculating(storage: Storage, loop: For, softmax: _Softmax, packed: set[str
         late = operand, replace(rounding, value=twin.target), *late
         operand, rounding = replace(operand, name=twin.name), twin
 
-    piece = replace(_into_new_buffer(storage, softmax.total, "piece"), fresh=TRUE)
+    piece = replace(_into_new_buffer(storage, online.total, "piece"), fresh=TRUE)
     step = _into_new_buffer(storage, rescale, "step")
-    is_summed = _growth(softmax) >= _HEADROOM * _terms(storage, softmax)
+    is_summed = _growth(online) >= _HEADROOM * _terms(storage, online)
     largest = None if is_summed else _into_new_buffer(storage, rescale, "largest")
     (shifting,) = (x for x in updates if x.name == shift.buffer)
-    bound = const(_growth(softmax) * 2.0 ** _offset(shifting), row.dtype)
+    bound = const(_growth(online) * 2.0 ** _offset(shifting), row.dtype)
     is_small = less(Load((largest or step).name, row.indices, row.dtype), bound)
 
     # A row that has no finite limit gets NaN weights, which fail the test.
     known = select(less(const(-math.inf, row.dtype), limit), shifting.target, nan)
     guess = replace(_into_new_buffer(storage, shifting, "guess"), value=known)
-    early, factor = _without_factor(softmax.early, score, weights)
+    early, factor = _without_factor(online.early, score, weights)
     power = fma(score, scale if factor is None else factor * scale, Load(guess.name, shift.indices, shift.dtype))
     attempt = (
         *_in_pieces((replace(weights, value=call("exp2", power)), piece, rounding), step, largest),
-        replace(softmax.outgrown, value=select(is_small, FALSE, TRUE)),
+        replace(online.outgrown, value=select(is_small, FALSE, TRUE)),
     )
     # The reference catches up at once, or weights that are only together too large would take the branch at every step.
     exact = (
         *([] if factor is None else [replace(weights, name=score.buffer, target=score, value=score * factor)]),
-        softmax.maximum,
+        online.maximum,
         join,
-        replace(guess, name=reference.name, target=reference.target, value=softmax.maximum.target),
+        replace(guess, name=reference.name, target=reference.target, value=online.maximum.target),
         *updates,
         guess,
         *_in_pieces((weights, piece, rounding), step, None),
@@ -184,12 +184,12 @@ def _speculating(storage: Storage, loop: For, softmax: _Softmax, packed: set[str
     )
     body = (
         *early,
-        *softmax.no_rescale,
+        *online.no_rescale,
         *(replace(flags, name=x.name) for x in (flags, piece, step, largest) if x),
-        softmax.tile,
+        online.tile,
         operand,
         If(exact, less(loop.var, ONE)),
-        If((*attempt, replace(softmax.branch, body=exact)), less(ZERO, loop.var)),
+        If((*attempt, replace(online.branch, body=exact)), less(ZERO, loop.var)),
         replace(rescale, value=rescale.target + Load(step.name, rescale.target.indices, row.dtype)),
         *late,
     )
