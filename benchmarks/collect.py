@@ -1,64 +1,101 @@
 """Measure the cost model's training data, and the sweeps on which it is judged.
 
-Stop it at will: it resumes with the first kernel that it has not finished.
+Stop it at will: it resumes with the batches that it has not finished.
 """
 
 import argparse
-import json
+import statistics
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from queue import Queue
 
 from benchmarks.tuner import SWEEPS, WORKLOADS
+from benchmarks.tuner.batches import Batch, built, chosen, counted
 from benchmarks.tuner.kernels import Part, parts_of, workload_of, written_again
 from tilesched.arch.target import find_target
-from tilesched.autotune.cost_model.analytic import estimate
-from tilesched.autotune.cost_model.boosted import CostModel, Prior
-from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.cost_model.dataset import SHIPPED, Measurement, read_table, write_table
+from tilesched.autotune.measure.build_pool import Builders
+from tilesched.autotune.measure.fork_server import DEADLINE
 from tilesched.autotune.measure.runner import Runner
-from tilesched.autotune.search.evolution import Search
 from tilesched.autotune.search.space import Space
 from tilesched.autotune.workloads import Workload, read_workloads
+from tilesched.errors import TileschedError
+from tilesched.runtime.plan import Plan
 from tilesched.schedule.targets import resolve_target
 
-# By suite: the candidates that the model picks, those drawn at random, and batches around the best measured.
-PLANS = {"training": (44, 16, 0), "validation": (88, 64, 2), "held-out": (88, 64, 2)}
-_BATCH, _EFFORT = 30, 5000
+PLANS = {
+    "training": (Batch(12, 8, 10, 4), Batch(8, 0, 6, 0)),
+    "held-out": (Batch(40, 36, 24, 40), Batch(20, 0, 10, 0), Batch(20, 0, 10, 0)),
+}
+_ANCHORS = 3
+_ROUNDS, _ROUND_SECONDS = 5, 0.0025
+_RUNNERS = 4  # one has the GPU, while the others compute their references
 
 
-def first_candidates(part: Part, suite: str, rows: list[Measurement], runner: Runner) -> tuple[Search, list[Candidate]]:
-    """The first batch. For a training workload the model learns from earlier rows; for a sweep it does not."""
-    space, (picked, drawn, _) = part.space(), PLANS[suite]
-    prior = Prior(space.target.device, [row for row in rows if row.target == space.target.name and suite == "training"])
-    search = Search(space, model=CostModel(prior))
-    candidates = search.propose(picked, _EFFORT) + search.draw(drawn)
-    for candidate in candidates:
-        runner.builders.submit(candidate.schedule)  # into the cache, while the GPU is busy with the kernel before
-    return search, candidates
+def measure(
+    part: Part, batch: Batch, earlier: Sequence[Measurement], builders: Builders, idle: Queue[Runner]
+) -> list[Measurement]:
+    """Check a batch of schedules, and time them interleaved.
 
-
-def measure(part: Part, suite: str, search: Search, batch: list[Candidate], runner: Runner) -> Iterator[Measurement]:
-    times: dict[Candidate, float] = {}
-    for number in range(PLANS[suite][2] + 1):
-        if number:
-            search.learn(times)
-            batch = search.propose(_BATCH, _EFFORT // 2, sorted(times, key=times.__getitem__)[:4])
-        for n, outcome in runner.run(part.problem, [candidate.schedule for candidate in batch]):
-            if outcome.seconds:
-                times[batch[n]] = outcome.seconds
+    The fastest of `earlier` are timed with them. That puts all of a kernel's rows on one scale, whatever the clocks.
+    """
+    proposed = builders.begin(DEADLINE, chosen, part, batch, earlier).result()
+    fastest, space = sorted((x for x in earlier if x.seconds), key=lambda x: x.seconds or 0)[:_ANCHORS], part.space()
+    anchors = [(row, x.schedule.trace.to_json()) for row in fastest if proposed and (x := written_again(row, space))]
+    builds = [(row, builders.begin(DEADLINE, built, part, trace)) for row, trace in anchors + proposed]
+    failures = [future.exception() for _, future in builds]
+    rows, passed, runner = list[Measurement](), list[tuple[Measurement, Plan]](), idle.get()
+    try:
+        for (row, future), failure in zip(builds, failures, strict=True):
+            if error := failure or runner.check(part.problem, *future.result()).error:
+                print(f"{part.name} {row.choices}: {error}"[:400], file=sys.stderr)
+                rows += [] if row.seconds else [row]
             else:
-                print(f"{part.name}: {outcome.status}: {outcome.error}"[:200], file=sys.stderr)
-            row = Measurement(part.name, part.problem.target, runner.device.name, "", outcome.seconds, spaced=True)
-            yield _counted(row, batch[n])
+                passed.append((row, future.result()[0]))
+        times = runner.time(part.problem, [plan for _, plan in passed], _ROUNDS, _ROUND_SECONDS) if passed else []
+    finally:
+        idle.put(runner)
+    if times is None:
+        raise TileschedError("its schedules could not be timed")
+    timed = list(zip(passed, times, strict=True))
+    scale = statistics.median([row.seconds / seconds for (row, _), seconds in timed if row.seconds] or [1])
+    for (row, plan), seconds in timed:
+        if not row.seconds:
+            rows.append(replace(row, seconds=seconds * scale, flawed=any(plan.variants[0].flaws)))
+    return [replace(row, device=runner.device.name) for row in rows]
 
 
-def _counted(row: Measurement, candidate: Candidate) -> Measurement:
-    main = max(candidate.profiles, key=lambda profile: estimate(profile, candidate.schedule.target.device))
-    beside = candidate.estimate - estimate(main, candidate.schedule.target.device)
-    return replace(row, choices=json.dumps(dict(candidate.choices), separators=(",", ":")), profile=main, beside=beside)
+def collect(workloads: Sequence[Workload], batches: int | None) -> None:
+    target, tables = resolve_target(None), {path: read_table(path) for path in (SHIPPED, SWEEPS)}
+    builders, idle = Builders(target.name), Queue[Runner]()
+    gpu, writing = threading.Lock(), threading.Lock()
+
+    def finish(workload: Workload, part: Part) -> None:
+        path = SHIPPED if workload.suite == "training" else SWEEPS
+        own = [row for row in tables[path] if (row.workload, row.target) == (part.name, target.name)]
+        for number in range(max((row.batch + 1 for row in own), default=0), len(PLANS[workload.suite][:batches])):
+            start = time.monotonic()
+            rows = [replace(x, batch=number) for x in measure(part, PLANS[workload.suite][number], own, builders, idle)]
+            with writing:
+                own, tables[path] = own + rows, sorted(tables[path] + rows, key=lambda row: (row.target, row.workload))
+                write_table(path, tables[path], with_profiles=path is SHIPPED)
+            if not rows:
+                return
+            print(f"{part.name}: {len(rows)} schedules in {time.monotonic() - start:.0f} s", flush=True)
+
+    with ExitStack() as stack:
+        stack.callback(builders.close)
+        for _ in range(_RUNNERS):
+            idle.put(stack.enter_context(Runner(builders=builders, gpu=gpu)))
+        stack.callback((threads := ThreadPoolExecutor(2 * _RUNNERS)).shutdown, wait=False, cancel_futures=True)
+        begun = [(x.name, threads.submit(finish, w, x)) for w in workloads for x in parts_of(w, target)]
+        if failures := [f"{name}: {error!r}" for name, future in begun if (error := future.exception())]:
+            raise SystemExit("\n".join(failures))
 
 
 def recounted(rows: list[Measurement], workloads: list[Workload]) -> Iterator[Measurement]:
@@ -69,37 +106,23 @@ def recounted(rows: list[Measurement], workloads: list[Workload]) -> Iterator[Me
             parts = parts_of(declared[workload_of(row)], find_target(row.target))
             spaces = {(part.name, row.target): part.space() for part in parts}
         if key in spaces and (candidate := written_again(row, spaces[key])):
-            yield _counted(row, candidate)
+            yield counted(row, candidate)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these workloads")
     parser.add_argument("--suite", choices=PLANS, action="append")
+    parser.add_argument("--batches", type=int, help="stop each kernel after so many; a later run learns from them all")
     parser.add_argument(
         "--recount", action="store_true", help="only count the shipped rows' features again; needs no GPU"
     )
     options, workloads = parser.parse_args(), read_workloads(WORKLOADS)
     if options.recount:
         write_table(SHIPPED, list(recounted(read_table(SHIPPED), workloads)), with_profiles=True)
-        return
-    target, tables = resolve_target(None), {path: read_table(path) for path in (SHIPPED, SWEEPS)}
-    done = {row.workload for rows in tables.values() for row in rows if row.target == target.name}
-    chosen = (w for w in workloads if w.suite in (options.suite or PLANS) and w.name in (options.names or [w.name]))
-    left = ((part, w.suite) for w in chosen if w.name not in done for part in parts_of(w, target))
-    left = ((part, suite) for part, suite in left if part.name not in done)
-    with Runner() as runner, ThreadPoolExecutor(1) as ahead:
-
-        def begin_next() -> tuple[Part, str, Search, list[Candidate]] | None:
-            return (found := next(left, None)) and (*found, *first_candidates(*found, tables[SHIPPED][:], runner))
-
-        coming = ahead.submit(begin_next)
-        while begun := coming.result():
-            start, coming, (part, suite, *_) = time.monotonic(), ahead.submit(begin_next), begun
-            path = SHIPPED if suite == "training" else SWEEPS
-            tables[path] += (rows := list(measure(*begun, runner)))
-            write_table(path, tables[path], with_profiles=path is SHIPPED)
-            print(f"{part.name}: {len(rows)} schedules in {time.monotonic() - start:.0f} s", flush=True)
+    else:
+        suites, names = options.suite or PLANS, options.names
+        collect([w for w in workloads if w.suite in suites and w.name in (names or [w.name])], options.batches)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ class Prior:
     def __init__(self, device: DeviceSpec, rows: Sequence[Measurement] = ()) -> None:
         self.device, self.rows, self._booster = device, rows, None
         known = [(row.profile, row.seconds) for row in rows if row.profile and row.seconds]
-        beside = np.array([x.beside + x.spaced * prologue_seconds(x.profile) for x in rows if x.profile and x.seconds])
+        beside = np.array([x.beside for x in rows if x.profile and x.seconds])
         self._kinds = {self._kind(profile) for profile, _ in known}
         chains: dict[str, float] = {}
         for row in (row for row in rows if row.profile and row.seconds and _is_chain(row.profile)):

@@ -15,7 +15,7 @@ from tilesched.runtime.atomic import write_atomically
 
 SHIPPED = Path(__file__).with_name("measurements.csv.gz")
 _COUNTS = [entry.name for entry in fields(Profile)]
-_HEADER = ["workload", "target", "device", "choices", "spaced", "seconds"]
+_HEADER = ["workload", "target", "device", "choices", "batch", "flawed", "seconds"]
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class Measurement:
     """The features of the slowest launch."""
     beside: float = 0
     """The estimated seconds of the other launches."""
-    spaced: bool = False
-    """Whether another kernel ran between the timed calls. If not, the time lacks `prologue_seconds`."""
+    batch: int = 0
+    """The number of the batch in which it was measured, among its kernel's."""
+    flawed: bool = False
+    """Whether it spills registers or has a ptxas warning, so that it is never an untuned choice."""
 
     @property
     def preferred(self) -> dict[str, Any]:
@@ -53,7 +55,8 @@ def read_table(path: Path) -> list[Measurement]:
                 float(row["seconds"]) if row["seconds"] else None,
                 Profile(*(float(row[name]) for name in _COUNTS)) if all(map(row.get, _COUNTS)) else None,
                 float(row.get("beside") or 0),
-                bool(row.get("spaced")),
+                int(row.get("batch") or 0),
+                bool(row.get("flawed")),
             )
             for row in csv.DictReader(stream)
         ]
@@ -65,7 +68,7 @@ def write_table(path: Path, rows: Iterable[Measurement], with_profiles: bool) ->
     for row in rows:
         counts = [*astuple(row.profile), row.beside] if with_profiles and row.profile else []
         numbers = [row.seconds and f"{row.seconds:.5g}", *(f"{float(x):.6g}" for x in counts)]
-        writer.writerow([row.workload, row.target, row.device, row.choices, "1" * row.spaced, *numbers])
+        writer.writerow([row.workload, row.target, row.device, row.choices, row.batch, "1" * row.flawed, *numbers])
     write_atomically(path, gzip.compress(text.getvalue().encode(), mtime=0))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, as_completed
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeVar
 
@@ -22,6 +23,8 @@ from tilesched.runtime.plan import Plan
 from tilesched.schedule.schedule import Schedule
 
 T = TypeVar("T")
+# Rounds, and the seconds of each. A comparison brings the GPU to its power limit, where other schedules win.
+_TRIAL, _COMPARISON = (3, 0.004), (15, 0.01)
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,19 @@ class Runner:
     """Owns the worker processes, which are worth keeping from one workload to the next.
 
     `device` is a GPU's ordinal, by default the current one's. The runners of one host can share their `builders`.
+    Runners on one GPU must share a lock, `gpu`, which each holds while it runs kernels.
     """
 
-    def __init__(self, deadline: float = 20, device: int | None = None, builders: Builders | None = None) -> None:
+    def __init__(
+        self,
+        deadline: float = 20,
+        device: int | None = None,
+        builders: Builders | None = None,
+        gpu: AbstractContextManager[object] | None = None,
+    ) -> None:
         self.deadline, self.device = deadline, driver.current_device() if device is None else driver.device(device)
         self.builders, self._owns_builders = builders or Builders(), builders is None
-        self._measurer = Worker()
+        self._measurer, self._gpu = Worker(), gpu or nullcontext()
         self._prepared: Problem | None = None
         self._helping: tuple[Problem, Future[Plan | None], Future[dict[str, Plan]]] | None = None
 
@@ -117,13 +127,20 @@ class Runner:
             for future in builds:
                 future.cancel()
 
+    def check(self, problem: Problem, plan: Plan, inner_roundoff: float) -> Outcome:
+        """A trial without the timing."""
+        return self._on_device(problem, self.deadline, _check, plan, inner_roundoff)
+
     def trial(self, problem: Problem, plan: Plan, inner_roundoff: float) -> Outcome:
         return self._on_device(problem, self.deadline, _trial, plan, inner_roundoff)
 
     def compare(self, problem: Problem, schedules: Sequence[Schedule]) -> list[float] | None:
         """Time schedules that have passed their trials against each other, interleaved."""
-        plans = list(self.builders.threads.map(self.build, schedules))
-        result = self._on_device(problem, self.deadline * 4 * len(plans), _compare, plans)
+        return self.time(problem, list(self.builders.threads.map(self.build, schedules)), *_COMPARISON)
+
+    def time(self, problem: Problem, plans: list[Plan], rounds: int, seconds: float) -> list[float] | None:
+        """As `Harness.time`. None if a kernel crashes or hangs."""
+        result = self._on_device(problem, self.deadline * 4 * len(plans), _time, plans, rounds, seconds)
         return None if isinstance(result, Outcome) else result
 
     def _prepare(self, problem: Problem) -> None:
@@ -133,7 +150,9 @@ class Runner:
             self._prepared, helpers = None, self._helpers(problem)
             try:
                 self._measurer.call(DEADLINE, _prepare, problem, self.device.ordinal)
-                self._measurer.call(DEADLINE, _equip, helpers())
+                built = helpers()
+                with self._gpu:
+                    self._measurer.call(DEADLINE, _equip, built)
                 self._prepared = problem
             except (WorkerLost, DeviceError) as error:
                 self._measurer.stop()
@@ -156,7 +175,8 @@ class Runner:
         for _ in range(2):
             self._prepare(problem)
             try:
-                return self._measurer.call(deadline, function, *arguments)
+                with self._gpu:
+                    return self._measurer.call(deadline, function, *arguments)
             except WorkerLost as error:
                 lost = error
                 if error.timed_out:
@@ -183,13 +203,19 @@ def _equip(helpers: Helpers) -> None:
     _harness[0].equip(helpers)
 
 
+def _check(plan: Plan, inner_roundoff: float) -> Outcome:
+    return _verdict(Kernel(plan), inner_roundoff)
+
+
+def _verdict(kernel: Kernel, inner_roundoff: float) -> Outcome:
+    mismatch = _harness[0].verify(kernel, inner_roundoff)
+    return Outcome("wrong", error=str(mismatch)) if mismatch else Outcome("ok")
+
+
 def _trial(plan: Plan, inner_roundoff: float) -> Outcome:
-    kernel = Kernel(plan)
-    if mismatch := _harness[0].verify(kernel, inner_roundoff):
-        return Outcome("wrong", error=str(mismatch))
-    return Outcome("ok", _harness[0].time([kernel], rounds=3, seconds=0.004)[0])
+    outcome = _verdict(kernel := Kernel(plan), inner_roundoff)
+    return outcome if outcome.error else Outcome("ok", _harness[0].time([kernel], *_TRIAL)[0])
 
 
-def _compare(plans: list[Plan]) -> list[float]:
-    """Long enough for the GPU to reach its power limit, under which other schedules win than in a burst."""
-    return _harness[0].time([Kernel(plan) for plan in plans], rounds=15, seconds=0.01)
+def _time(plans: list[Plan], rounds: int, seconds: float) -> list[float]:
+    return _harness[0].time([Kernel(plan) for plan in plans], rounds, seconds)

@@ -126,12 +126,21 @@ class Search:
             if len(self.known) == before:  # the best have no new neighbours
                 self.admit(self.space.realise({}, self.rng))
             misses = misses + _MUTANTS if len(self.known) == before else 0
-        mutants = (self._mutant(self.rng.choice(leaders)) for _ in range(count) if leaders)
-        explored = list(dict.fromkeys(c for c in mutants if c and c.choices not in self.taken))[: count // _EXPLORED]
-        if len(self.taken) < _ANALYTIC_TRIALS:
+        explored = self.mutants(leaders or [], count // _EXPLORED)
+        if len(self.taken) - len(explored) < _ANALYTIC_TRIALS:
             explored += _by_estimate([c for c in self._untaken() if c not in explored], count // _EXPLORED)
         chosen = self._best([c for c in self._untaken() if c not in explored], count - len(explored)) + explored
         self.taken.update(candidate.choices for candidate in chosen)
+        return chosen
+
+    def mutants(self, parents: Sequence[Candidate], count: int) -> list[Candidate]:
+        """Up to `count` candidates not proposed before, each a choice or two away from one of `parents`."""
+        chosen: list[Candidate] = []
+        for _ in range(count * _EXPLORED if parents else 0):
+            candidate = self._mutant(self.rng.choice(parents)) if len(chosen) < count else None
+            if candidate and candidate.choices not in self.taken:
+                self.taken.add(candidate.choices)
+                chosen.append(candidate)
         return chosen
 
     def other_families(self) -> list[Candidate]:

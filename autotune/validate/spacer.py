@@ -6,7 +6,6 @@ schedule that leaves SMs or shared memory free gains most from that. After a ker
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from tilesched.codegen import nvrtc
 from tilesched.runtime import driver
@@ -14,20 +13,24 @@ from tilesched.runtime.timing import Stopwatch, Work
 
 SOURCE = 'extern "C" __global__ void spacer() {}'
 _THREADS = 128
+_ALONE = 9, 0.004  # the rounds in which the spacer is timed, and the seconds of each
 _LEAST_SHARE = 0.05  # of a call with its spacer, so that noise cannot leave the shortest kernels without a time
 
 
 @cache
-def _on(device: int, target: str) -> tuple[Stopwatch, Any]:
+def _on(device: int, target: str) -> tuple[Stopwatch, Work, float]:
+    """A stopwatch, the spacer, and the spacer's time in a graph of itself."""
     module = driver.call("cuModuleLoadData", nvrtc.assemble(SOURCE, target).cubin)
-    return Stopwatch(), driver.call("cuModuleGetFunction", module, b"spacer")
-
-
-def spaced_times(works: Sequence[Work], device: int, target: str, rounds: int, seconds: float) -> list[float]:
-    """As `Stopwatch.compare`, with an empty kernel after each call. Its time, in a graph of itself, is subtracted."""
+    stopwatch, function = Stopwatch(), driver.call("cuModuleGetFunction", module, b"spacer")
 
     def spacer(number: int, stream: int) -> None:
         driver.call("cuLaunchKernel", function, 1, 1, 1, _THREADS, 1, 1, 0, stream, 0, 0)
+
+    return stopwatch, spacer, stopwatch.compare([spacer], *_ALONE)[0]
+
+
+def spaced_times(works: Sequence[Work], device: int, target: str, rounds: int, seconds: float) -> list[float]:
+    """As `Stopwatch.compare`, with an empty kernel after each call, whose own time is subtracted."""
 
     def spaced(work: Work) -> Work:
         def enqueue(number: int, stream: int) -> None:
@@ -37,6 +40,6 @@ def spaced_times(works: Sequence[Work], device: int, target: str, rounds: int, s
         return enqueue
 
     with driver.using(device):
-        stopwatch, function = _on(device, target)
-        alone, *times = stopwatch.compare([spacer, *map(spaced, works)], rounds, seconds)
+        stopwatch, spacer, alone = _on(device, target)
+        times = stopwatch.compare([*map(spaced, works)], rounds, seconds)
     return [max(time - alone, time * _LEAST_SHARE) for time in times]
