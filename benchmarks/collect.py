@@ -29,7 +29,7 @@ from tilesched.runtime.plan import Plan
 from tilesched.schedule.targets import resolve_target
 
 PLANS = {
-    "training": (Batch(12, 8, 10, 4), Batch(8, 0, 6, 0)),
+    "training": (Batch(12, 8, 10, 4), Batch(6, 0, 4, 0)),
     "held-out": (Batch(40, 36, 24, 40), Batch(20, 0, 10, 0), Batch(20, 0, 10, 0)),
 }
 _ANCHORS = 3

@@ -1,97 +1,162 @@
-"""An analytic estimate of a launch's time. It ranks candidates; it is never reported as a measurement."""
+"""An analytic estimate of a launch's time. It ranks candidates; it is never reported as a measurement.
 
-import math
+The formulas take one profile, or `stacked` ones, whose fields are arrays.
+"""
 
-from tilesched.arch.target import DeviceSpec
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesched.arch.target import WARPGROUP, DeviceSpec
 from tilesched.autotune.cost_model.features import Profile
 from tilesched.runtime.architecture import PORTABLE_CLUSTER
 
-_LAUNCH_SECONDS, _CLUSTER_SECONDS = 1.0e-6, 0.4e-6
-_PROLOGUE_SECONDS = 0.6e-6
-_LOAD_LATENCY = 900  # cycles from asking for a tile to having it in shared memory
-_STEP_CYCLES = 24  # the barriers and fences around each tensor-core operation
-_EXCHANGE_CYCLES = 100  # from the tensor cores to arithmetic and back
-_TILE_CYCLES = 300
 _RESIDENT_WARPS = 32
-_SHARED_BYTES_A_CYCLE, _STORED_BYTES_A_CYCLE = 128, 40
-_LANES, _ACCESSES_A_CYCLE = 128, 16
-# A GPU at its power limit pays for moving data even where that is hidden behind arithmetic.
-_SHARE_OF_HIDDEN_TIME = 0.08
+_SMS_IN_LARGE_CLUSTERS = 0.92
+_TINY = 1e-12
 
 
-def resident_blocks(p: Profile, device: DeviceSpec) -> float:
+@dataclass(frozen=True)
+class Constants:
+    """As `python -m benchmarks.tuner.calibrate` fits them to the H100's measurements. Other targets borrow them."""
+
+    # Microseconds of a launch after another kernel: of any, more for a cluster, and more for a third warpgroup.
+    launch: float = 1.8
+    cluster_launch: float = 0.222
+    wide_launch: float = 0.205
+    # Multiples of the device's sustained rates. They are peaks, which `_bound` lets a kernel only approach.
+    clock: float = 1.07
+    fetch: float = 2.58
+    cache: float = 1.6
+    memory: float = 1.06
+    # The exponents of `_bound`: within a mainloop, between it and an epilogue, and between the SMs and the memories.
+    mainloop_norm: float = 23.1
+    epilogue_norm: float = 1.81
+    launch_norm: float = 2.78
+    # Cycles: of an MMA's barriers, of a piece of its operand, and from the tensor cores to arithmetic and back.
+    step: float = 8.75
+    piece: float = 4.94
+    exchange: float = 163
+    # Cycles: of a tile without overlap, a store, a request to L2, and a round of loads by threads.
+    tile: float = 363
+    store: float = 169
+    request: float = 0.811
+    round: float = 519
+    # Cycles from asking for a tile to having it: from L2, more if all comes from DRAM, and more in a cluster.
+    latency: float = 222
+    miss_latency: float = 350
+    cluster_latency: float = 86.4
+    # The steps for which consumers hold a stage; a factor for one warpgroup of wgmma, which releases it a step later.
+    held: float = 1.25
+    held_alone: float = 1.99
+    # What an SM does in a cycle: bytes of shared memory, bytes stored, operations, special functions, accesses.
+    shared_rate: float = 202
+    store_rate: float = 91.5
+    scalar_rate: float = 151
+    function_rate: float = 122
+    access_rate: float = 9.84
+    # The same without a matmul, where several blocks share the SM.
+    thread_rate: float = 219
+    thread_store_rate: float = 43.2
+    # The share of the arithmetic between MMAs that is not hidden, and its factors for each way to hide it.
+    exposed: float = 0.734
+    exposed_ping_pong: float = 0.723
+    exposed_warpgroup: float = 0.715
+    # Factors on that arithmetic for lazy rescale, and where lazy rescale or ping-pong lack a delayed MMA.
+    lazy: float = 0.809
+    lazy_undelayed: float = 1.26
+    ping_pong_undelayed: float = 1.55
+    # The bytes that a request costs L2 besides its own, and the share of what a TPC could coalesce that it does.
+    request_bytes: float = 38.7
+    coalescing: float = 0.645
+
+
+FITTED = Constants()
+
+
+def stacked(profiles: Sequence[Profile]) -> Profile:
+    table = np.array([[*vars(p).values()] for p in profiles], float).reshape(-1, len(fields(Profile)))
+    return Profile(*table.T)
+
+
+def _bound(norm: float, *times: Any) -> Any:
+    """The time of parts that overlap: that of the longest, and more as the others come near it."""
+    parts = np.array(times, float) + _TINY
+    return (longest := parts.max(0)) * ((parts / longest) ** norm).sum(0) ** (1 / norm)
+
+
+def _resident_blocks(p: Profile, device: DeviceSpec) -> Any:
     """The blocks in one wave. Clusters of more than two leave SMs unused, since none may span two GPCs.
 
     Those beyond the portable size may not fit a GPC at all, so only a measurement should choose them.
     """
-    if p.cluster > PORTABLE_CLUSTER:
-        return max(device.sms / 2 // p.cluster, 1) * p.cluster
-    return device.sms if p.cluster <= 2 else device.sms * 0.92 // p.cluster * p.cluster
+    share = np.where(p.cluster > PORTABLE_CLUSTER, 0.5, np.where(p.cluster > 2, _SMS_IN_LARGE_CLUSTERS, 1))
+    return np.maximum(device.sms * share // p.cluster, 1) * p.cluster
 
 
-def epilogue_cycles(p: Profile) -> float:
-    work = (p.scalar_operations - p.looped_operations) / _LANES + p.thread_accesses / _ACCESSES_A_CYCLE
-    return work + p.stored_bytes / _STORED_BYTES_A_CYCLE / (1 + 0.25 * (p.store_stages > 1)) + 40 * p.stores
+def _matmul_tile(p: Profile, device: DeviceSpec, c: Constants) -> tuple[Any, Any, list[Any]]:
+    """The cycles of a tile with a matmul, of its epilogue, and of each part of its mainloop."""
+    tensor = p.multiply_adds / device.tensor_rate + p.steps * (c.step + c.piece * p.pieces) / p.warpgroups
+    shared = (p.operand_bytes + p.loaded_bytes) / c.shared_rate
+    requests = p.requests * p.loaded_bytes / (p.fetched_bytes + _TINY)
+    transfer = p.loaded_bytes / (device.fetch_rate * c.fetch) + requests * c.request
+
+    # A stage goes around its ring: it is asked for, arrives, and is held while the tensor cores read it.
+    missing = np.minimum(p.memory_bytes / (p.tiles * p.loaded_bytes + _TINY), 1)
+    latency = c.latency + c.miss_latency * np.sqrt(missing) + c.cluster_latency * (p.cluster > 1)
+    is_alone = p.asynchronous * (p.registers > 0) * (p.warps - WARPGROUP * p.tail_overlaps <= 2 * WARPGROUP)
+    held = tensor * c.held * c.held_alone**is_alone
+    ring = (transfer + p.steps / np.maximum(p.products, 1) * latency + held) / p.stages
+
+    has_arithmetic, undelayed = p.looped_operations > 0, 1 - p.delayed
+    looped = p.looped_operations / c.scalar_rate + p.looped_accesses / c.access_rate
+    looped = looped + has_arithmetic * (p.steps * c.exchange + (p.products > 1) * p.functions / c.function_rate)
+    looped = looped * (c.lazy * c.lazy_undelayed**undelayed) ** p.lazy
+    exposed = c.exposed * c.exposed_warpgroup**p.warpgroups
+    exposed = exposed * (c.exposed_ping_pong * c.ping_pong_undelayed**undelayed) ** p.in_turns
+
+    parts = [tensor, shared, transfer, ring, looped]
+    mainloop = _bound(c.mainloop_norm, *parts) + transfer * (1 - p.overlaps) + np.minimum(looped, tensor) * exposed
+    epilogue = (
+        (p.scalar_operations - p.looped_operations) / c.scalar_rate
+        + (p.thread_accesses - p.looped_accesses) / c.access_rate
+        + (p.stored_bytes + p.atomic_bytes) / c.store_rate / (1 + 0.25 * (p.store_stages > 1))
+        + c.store * p.stores
+    )
+    in_series = mainloop + epilogue + c.tile + latency * (1 - p.persistent)
+    return np.where(p.tail_overlaps, _bound(c.epilogue_norm, mainloop, epilogue), in_series), epilogue, parts
 
 
-def tile_cycles(p: Profile, device: DeviceSpec) -> float:
-    narrow = 1 + 0.1 * math.log2(128 / max(p.swizzle, 16))
-    tensor = p.multiply_adds / device.tensor_rate + p.steps * _STEP_CYCLES / p.warpgroups
-    shared = (p.operand_bytes + p.loaded_bytes * bool(p.products)) / _SHARED_BYTES_A_CYCLE
-    transfer = p.loaded_bytes / device.fetch_rate * narrow
-    # A stage must be refilled while the others are read, less the one that the tensor cores still hold.
-    fetch = max(transfer, (transfer + p.steps * _LOAD_LATENCY) / max(p.stages * p.products - 1.25, 0.5))
-    looped = p.looped_operations / _LANES + p.steps * _EXCHANGE_CYCLES * bool(p.looped_operations)
-    parts = [tensor, shared, fetch, looped]
-    mainloop = max(parts) + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts)) + fetch * (not p.overlaps)
-    if p.multiply_adds:  # arithmetic between MMAs is hidden by delayed MMAs, ping-pong and more warpgroups
-        mainloop += min(looped, tensor) * 0.5 ** (p.delayed + p.in_turns + p.warpgroups)
-    epilogue = epilogue_cycles(p)
-    if not p.products:  # several blocks share an SM, and hide one another's latency
-        together = max(min(_RESIDENT_WARPS // p.warps, math.ceil(p.tiles / device.sms)), 1)
-        return max(transfer, epilogue) + p.steps * (_TILE_CYCLES + _LOAD_LATENCY) / together
-    if p.tail_overlaps:
-        return max(mainloop, epilogue) + _SHARE_OF_HIDDEN_TIME * min(mainloop, epilogue)
-    return mainloop + epilogue + _TILE_CYCLES + _LOAD_LATENCY * (not p.persistent)
+def _thread_tile(p: Profile, device: DeviceSpec, c: Constants) -> Any:
+    """The cycles of a tile without a matmul. Several blocks share an SM, and hide one another's latency."""
+    together = np.maximum(np.minimum(_RESIDENT_WARPS // p.warps, np.ceil(p.tiles / device.sms)), 1)
+    work = (p.scalar_operations + 2 * p.thread_accesses) / c.thread_rate + p.stored_bytes / c.thread_store_rate
+    return np.maximum(p.loaded_bytes / device.fetch_rate, work) + p.steps * c.round / together
+
+
+def analyse(p: Profile, device: DeviceSpec, c: Constants = FITTED) -> tuple[Any, list[Any]]:
+    """The launch's estimated seconds, and its components as ratios that do not depend on the size."""
+    with_matmul, epilogue, parts = _matmul_tile(p, device, c)
+    cycles = np.where(p.products, with_matmul, _thread_tile(p, device, c)) + _TINY
+    waves = p.tiles / _resident_blocks(p, device)
+    computing = (np.ceil(waves) * p.imbalance * cycles + p.tail_overlaps * epilogue) / (device.clock * c.clock)
+    coalesced = np.minimum(p.coalesced_bytes / (p.fetched_bytes + _TINY), 1) ** c.coalescing
+    traffic = coalesced * (p.fetched_bytes + c.request_bytes * p.requests) + p.stored_bytes
+    cache = p.tiles * traffic / (device.cache_bandwidth * c.cache)
+    memory = p.memory_bytes / (device.memory_bandwidth * c.memory)
+    start = c.launch + c.cluster_launch * (p.cluster > 1) + c.wide_launch * (p.products > 0) * (p.warps > 2 * WARPGROUP)
+    seconds = start * 1e-6 + _bound(c.launch_norm, computing, cache, memory)
+    shares = [*(x / seconds for x in (computing, cache, memory)), *(x / cycles for x in (*parts, epilogue))]
+    return seconds, [*shares, waves, waves / np.maximum(np.ceil(waves), 1), cycles / p.steps]
 
 
 def estimate(p: Profile, device: DeviceSpec) -> float:
-    """The launch's estimated time in seconds."""
-    waves = math.ceil(p.tiles / resident_blocks(p, device))
-    parts = [
-        (waves * p.imbalance * tile_cycles(p, device) + p.tail_overlaps * epilogue_cycles(p)) / device.clock,
-        p.tiles * (p.fetched_bytes + p.stored_bytes) / device.cache_bandwidth,
-        p.memory_bytes / device.memory_bandwidth,
-    ]
-    return (
-        _LAUNCH_SECONDS
-        + _CLUSTER_SECONDS * (p.cluster > 1)
-        + max(parts)
-        + _SHARE_OF_HIDDEN_TIME * (sum(parts) - max(parts))
-    )
+    """One launch's estimated time in seconds."""
+    return float(analyse(p, device)[0])
 
 
-def prologue_seconds(p: Profile) -> float:
-    """What starting a cluster, or a third warpgroup, adds after an unrelated kernel. Calls back to back hide it."""
-    return _PROLOGUE_SECONDS * ((p.cluster > 1) + (p.warps > 8)) if p.products else 0.0
-
-
-def terms(p: Profile, device: DeviceSpec) -> list[float]:
-    """The estimate and its components, as ratios that do not depend on the size. They are XGBoost features."""
-    waves, cycles, seconds = p.tiles / resident_blocks(p, device), tile_cycles(p, device), estimate(p, device)
-    tensor = p.multiply_adds / device.tensor_rate
-    return [
-        seconds,
-        waves,
-        waves / max(math.ceil(waves), 1),
-        tensor / cycles,
-        epilogue_cycles(p) / cycles,
-        p.operand_bytes / cycles,
-        p.loaded_bytes / cycles,
-        p.looped_operations / cycles,
-        p.tiles * p.fetched_bytes / device.cache_bandwidth / seconds,
-        p.memory_bytes / device.memory_bandwidth / seconds,
-        p.tiles * tensor / device.sms / device.clock / seconds,
-        p.stages * p.loaded_bytes / p.steps,
-        p.rows * p.columns / max(p.rows + p.columns, 1),
-    ]
+def estimates(profiles: Sequence[Profile], device: DeviceSpec) -> NDArray[Any]:
+    return np.asarray(analyse(stacked(profiles), device)[0])

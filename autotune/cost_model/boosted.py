@@ -4,7 +4,6 @@ The first layer is trained on the measurements that ship for the target. The sec
 logs and from the trials so far. Both see only features of the scheduled program, so they carry over to other operators.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,21 +13,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilesched.arch.target import DeviceSpec, Target
-from tilesched.autotune.cost_model.analytic import estimate, prologue_seconds, terms
+from tilesched.autotune.cost_model.analytic import analyse, estimates, stacked
 from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.cost_model.dataset import Measurement, shipped
+from tilesched.autotune.cost_model.loss import Errors, nearness
 from tilesched.autotune.cost_model.features import Profile
 
 _FEWEST = 8
-_SHIPPED_TREES, _OWN_TREES = 200, 60
-# Deeper trees rank no better on average, and their ranking swings with small changes in the table.
-_SHIPPED = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "lambda": 3, "colsample_bynode": 0.4, "max_bin": 64}
+_SHIPPED_TREES, _OWN_TREES = 150, 60
+# Chosen by cross-validation over the training workloads. Few columns for each split keep a tree from naming a workload.
+_SHIPPED = {"max_depth": 6, "eta": 0.15, "min_child_weight": 5, "lambda": 20, "colsample_bynode": 0.15, "max_bin": 64}
 # Exact splits lie halfway between two trials. Histogram splits lie at a trial, which biases the untried values beyond.
 _OWN = {"max_depth": 3, "eta": 0.15, "lambda": 2, "colsample_bylevel": 0.5, "tree_method": "exact"}
-# The shipped measurements are of calls back to back, which say less of a short launch after another kernel.
-_SHORT_SECONDS, _SHORT_TRUST = 10e-6, 0.3
 _PRIOR = 0.05  # the weight of the belief that times are proportional to the first layer's
 _OTHER_WORKLOAD_WEIGHT = 0.3  # the weight of a measurement of another workload
+# These grow with the problem, so the trees get them only as rates.
+_AMOUNTS = (
+    "requests",
+    "coalesced_bytes",
+    "functions",
+    "atomic_bytes",
+    "looped_accesses",
+    "multiply_adds",
+)
+_ESTIMATED = (
+    "tiles",
+    "operand_bytes",
+    "loaded_bytes",
+    "fetched_bytes",
+    "memory_bytes",
+    "stored_bytes",
+    "scalar_operations",
+    "looped_operations",
+    "thread_accesses",
+)
 
 
 @dataclass(frozen=True)
@@ -40,50 +58,52 @@ class Sample:
     seconds: float
 
 
-def _features(p: Profile, device: DeviceSpec) -> list[float]:
-    return [*map(float, vars(p).values()), *terms(p, device)]
+def _features(launches: Sequence[Profile], device: DeviceSpec) -> NDArray[Any]:
+    """A row for each launch: its shape, the components of its estimate, and ratios."""
+    seconds, components = analyse(p := stacked(launches), device)
+    quotients = [
+        (p.fetched_bytes, p.requests),
+        (p.fetched_bytes, p.loaded_bytes),
+        (p.coalesced_bytes, p.loaded_bytes),
+        (p.stages * p.loaded_bytes, p.steps),
+        (p.rows * p.columns, p.rows + p.columns),
+        (p.stored_bytes, p.stores),
+        *((p.tiles * getattr(p, name), seconds * device.clock) for name in _AMOUNTS),
+    ]
+    shape = (column for name, column in vars(p).items() if name not in (*_AMOUNTS, *_ESTIMATED))
+    ratios = (a / np.maximum(b, 1) for a, b in quotients)
+    return np.column_stack([*shape, seconds, *components, *ratios, p.registers * p.warps, p.tiles * p.warps])
 
 
-def _is_chain(p: Profile) -> bool:
-    """Whether there is other work between the matmuls of a step, as in attention."""
-    return p.products > 1 and p.looped_operations > 0
-
-
-def _train(
-    features: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any], settings: dict[str, Any], trees: int
-) -> Any:
-    import xgboost
-
-    settings = settings | {"base_score": float(np.median(labels)), "nthread": 1}
-    return xgboost.train(settings, xgboost.DMatrix(features, labels, weight=weights, nthread=1), trees)
-
-
-def _nearness(groups: Sequence[object], seconds: NDArray[Any]) -> NDArray[Any]:
-    """Sample weights that fall with the distance from a workload's best, since only the fastest need telling apart."""
-    best: dict[object, float] = {}
-    for group, time in zip(groups, seconds, strict=True):
-        best[group] = min(best.get(group, math.inf), time)
-    return np.array([(best[group] / time) ** 3 for group, time in zip(groups, seconds, strict=True)])
+def _longest(programs: Sequence[list[Profile]], device: DeviceSpec) -> tuple[list[Profile], NDArray[Any], NDArray[Any]]:
+    """For each program: the launch that takes longest, its estimate, and that of the others."""
+    seconds = estimates([p for profiles in programs for p in profiles], device)
+    each = np.split(seconds, np.cumsum([len(profiles) for profiles in programs]))[:-1]
+    own = np.array([x.max(initial=0) for x in each])
+    launches = [profiles[x.argmax()] if profiles else Profile() for profiles, x in zip(programs, each, strict=True)]
+    return launches, own, np.array([x.sum() for x in each]) - own
 
 
 class Prior:
-    """The analytic estimate, corrected from `rows` for the kinds of launch that they cover."""
+    """The analytic estimate, whose longest launch is corrected from `rows`, for the kinds that they cover."""
 
     def __init__(self, device: DeviceSpec, rows: Sequence[Measurement] = ()) -> None:
         self.device, self.rows, self._booster = device, rows, None
-        known = [(row.profile, row.seconds) for row in rows if row.profile and row.seconds]
-        beside = np.array([x.beside for x in rows if x.profile and x.seconds])
-        self._kinds = {self._kind(profile) for profile, _ in known}
-        chains: dict[str, float] = {}
-        for row in (row for row in rows if row.profile and row.seconds and _is_chain(row.profile)):
-            chains[row.workload] = min(chains.get(row.workload, math.inf), row.seconds or 0)
-        self._longest_chain = max(chains.values(), default=math.inf)
-        if known:
-            seconds = np.array([time for _, time in known])
-            errors = np.log(seconds / (beside + [estimate(profile, device) for profile, _ in known]))
-            features = np.array([_features(profile, device) for profile, _ in known])
-            weights = _nearness([row.workload for row in rows if row.profile and row.seconds], seconds)
-            self._booster = _train(features, errors, weights, _SHIPPED, _SHIPPED_TREES)
+        launches = [row.profile for row in rows if row.profile]
+        self._kinds = set(map(self._kind, launches))
+        if rows:
+            import xgboost
+
+            errors, seconds = Errors(rows), estimates(launches, device)
+
+            def objective(corrections: NDArray[Any], _: object) -> tuple[NDArray[Any], NDArray[Any]]:
+                corrected = seconds * np.exp(corrections)
+                weights = errors.weights * corrected / (corrected + errors.beside)
+                return weights * errors.slopes(corrected), weights
+
+            table = xgboost.DMatrix(_features(launches, device), nthread=1)
+            settings = _SHIPPED | {"base_score": 0, "nthread": 1}
+            self._booster = xgboost.train(settings, table, _SHIPPED_TREES, obj=objective)
 
     @staticmethod
     def _kind(p: Profile) -> tuple[bool, bool]:
@@ -93,18 +113,11 @@ class Prior:
         return all(self._kind(p) in self._kinds for p in profiles)
 
     def predict(self, programs: Sequence[list[Profile]]) -> NDArray[Any]:
-        launches = [p for profiles in programs for p in profiles]
-        seconds = np.array([estimate(p, self.device) for p in launches])
+        launches, seconds, beside = _longest(programs, self.device)
         if self._booster is not None and launches:
-            errors = self._booster.inplace_predict(np.array([_features(p, self.device) for p in launches]))
-            trust = np.where(seconds < _SHORT_SECONDS, _SHORT_TRUST, 1)
-            # Beyond the chains that were measured, the trees would apply what they have learned from long GEMMs.
-            chains = np.where([*map(_is_chain, launches)], seconds / self._longest_chain, 0)
-            trust *= np.clip(2 - chains, 0, 1)
-            seconds *= np.exp(errors * trust * [self._kind(p) in self._kinds for p in launches])
-        seconds += [prologue_seconds(p) for p in launches]
-        owners = np.repeat(np.arange(len(programs)), [len(profiles) for profiles in programs])
-        return np.bincount(owners, seconds, len(programs))
+            corrections = self._booster.inplace_predict(_features(launches, self.device))
+            seconds *= np.exp(corrections * [self._kind(p) in self._kinds for p in launches])
+        return np.asarray(seconds + beside)
 
     def __str__(self) -> str:
         if not self.rows:
@@ -127,15 +140,17 @@ class CostModel:
         self._trust, self._offset = 1.0, 0.0
         self.fit({})
 
-    def _main(self, profiles: list[Profile], guess: float) -> list[float]:
-        """The features of the launch that takes longest."""
+    def _table(self, programs: Sequence[list[Profile]], guesses: NDArray[Any]) -> NDArray[Any]:
+        """The features of each program's longest launch, and the first layer's prediction."""
         device = self.prior.device
-        return [*_features(max(profiles, key=lambda p: estimate(p, device)), device), guess]
+        return np.column_stack([_features(_longest(programs, device)[0], device), guesses])
 
     def fit(self, measured: dict[Candidate, float]) -> None:
         samples = [*self._history, *(Sample(None, c.profiles, seconds) for c, seconds in measured.items())]
         if len(samples) < _FEWEST:
             return
+        import xgboost
+
         guesses = np.log(self.prior.predict([sample.profiles for sample in samples]))
         seconds, groups = np.array([sample.seconds for sample in samples]), [sample.workload for sample in samples]
         own, times = np.array([group is None for group in groups]), np.log(seconds)
@@ -148,16 +163,15 @@ class CostModel:
         for group in set(groups):  # an error common to all of a workload's schedules does not affect their ranking
             members = np.array([other == group for other in groups])
             errors[members] -= np.median(errors[members])
-        features = np.array(
-            [self._main(sample.profiles, guess) for sample, guess in zip(samples, guesses, strict=True)]
-        )
-        weights = np.where(own, 1, _OTHER_WORKLOAD_WEIGHT * _nearness(groups, seconds))
-        self._booster = _train(features, errors, weights, _OWN | {"seed": self._seed}, _OWN_TREES)
+        weights = np.where(own, 1, _OTHER_WORKLOAD_WEIGHT * nearness(groups, seconds))
+        table = xgboost.DMatrix(self._table([x.profiles for x in samples], guesses), errors, weight=weights, nthread=1)
+        settings = _OWN | {"seed": self._seed, "base_score": float(np.median(errors)), "nthread": 1}
+        self._booster = xgboost.train(settings, table, _OWN_TREES)
 
     def predict(self, candidates: Sequence[Candidate]) -> list[float]:
         """Each candidate's predicted time in seconds."""
         guesses = np.log(self.prior.predict([candidate.profiles for candidate in candidates]))
         if self._booster is not None and candidates:
-            features = np.array([self._main(c.profiles, guess) for c, guess in zip(candidates, guesses, strict=True)])
+            features = self._table([candidate.profiles for candidate in candidates], guesses)
             guesses = self._trust * guesses + self._offset + self._booster.inplace_predict(features)
         return [float(x) for x in np.exp(guesses)]

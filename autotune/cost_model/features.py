@@ -30,6 +30,8 @@ _UNKNOWN_EXTENT = 1024  # for an extent that is read from a tensor
 _LONGEST_KNOWN = 2**20
 _MOST_SIMULATED_TILES = 1 << 16
 _MINOR = 32
+_TPC = 2  # SMs
+_LINE, _UNIT = 128, 16  # bytes: the widest and the narrowest row of a TMA box
 _COST_OF_DRIFT = 0.1  # the share of a launch's time, for each tile's time by which blocks are apart
 _GATHER_OPERATIONS, _GATHER_WAIT = 16, 1000 * 128  # an element's address and bounds; a step's idle cycles, in all lanes
 _STEPS_A_TILE = 1  # the cost of a tile's prologue and epilogue, in mainloop iterations
@@ -51,7 +53,7 @@ class Profile:
     steps: float = 1
     """The MMAs issued in sequence for a tile, or without any, the rounds of loads that threads wait for."""
     products: float = 0
-    """The matmuls in the launch."""
+    """The matmuls in a mainloop."""
     asynchronous: float = 0
     """Whether the MMAs are asynchronous, as wgmma and tcgen05 are."""
     transposed: float = 0
@@ -91,6 +93,34 @@ class Profile:
     """Whether consumer warpgroups ping-pong."""
     imbalance: float = 1
     """The work of the busiest SM, over what it would be with tiles of equal length."""
+    dynamic: float = 0
+    """Whether blocks take their next tile when they are ready for it, and not in turn."""
+    requests: float = 0
+    """The requests to L2 for `fetched_bytes`. A row of a box takes one, however short it is."""
+    windows: float = 0
+    """If an operand is loaded in im2col mode, the blocks that share each of its loads."""
+    functions: float = 0
+    """The exponentials and other special functions."""
+    lazy: float = 0
+    """Whether running sums are rescaled lazily."""
+    looped_accesses: float = 0
+    """The `thread_accesses` inside the mainloop."""
+    atomic_bytes: float = 0
+    """The `stored_bytes` that are added to memory."""
+    pieces: float = 1
+    """The pieces in which threads compute each step's operand in registers."""
+    computed_stages: float = 0
+    """The pipeline stages of the operands that threads compute into shared memory."""
+    coalesced_bytes: float = 0
+    """The `fetched_bytes`, where what the two SMs of a TPC read together counts once too."""
+    largest_multicast: float = 1
+    """The blocks that share one load of the largest tensor."""
+    largest_readers: float = 1
+    """The clusters that read one tile of the largest tensor at the same time."""
+    mainloops: float = 0
+    """The copies of the mainloop, such as one with a mask and one without."""
+    tile_registers: float = 0
+    """The registers per thread that the largest register tile takes."""
 
 
 def profiles(schedule: Schedule, sizes: Mapping[str, int]) -> list[Profile]:
@@ -143,6 +173,7 @@ class _FeatureCounter:
         p.tiles = math.prod(self.trips[loop.var] for loop in self.grid)
         p.cluster = math.prod(self.trips[loop.var] for loop in self.grid if loop.kind == "cluster")
         p.persistent, p.paired = any(loop.persistent for loop in self.grid), any(loop.paired for loop in self.grid)
+        p.dynamic, p.lazy = any(loop.dynamic for loop in self.grid), any(op.lazy for op, _ in ops)
         self.roles = {role.name: role.warps * role.replicas for role in self.program.roles}
         results = [self.program.by_name[op.name] for op, _ in ops if op.combiner]
         self.alternates = any(result.memory == "register" and result.stages > 1 for result in results)
@@ -158,6 +189,8 @@ class _FeatureCounter:
         p.steps = 0
         for op, path in ops:
             self.count(op, path)
+        p.mainloops = len(self.pipelined)
+        p.products, p.registers = (x / max(p.mainloops, 1) for x in (p.products, p.registers))
         p.steps = max(p.steps if p.products else self.rounds(ops), 1)
 
     def rounds(self, ops: list[tuple[Operation, Path]]) -> float:
@@ -205,6 +238,9 @@ class _FeatureCounter:
         repeats = math.prod(self.trips[loop.var] for loop in path if loop not in self.grid)
         points = math.prod(sizes.values()) * repeats
         written = math.prod(sizes[axis.var] for axis in op.spatial) * BITS[result.dtype] / 8 * self.share(op)
+        if result.memory == "register":
+            threads = self.roles.get(op.role or "", WARPGROUP) * WARP_SIZE
+            p.tile_registers = max(p.tile_registers, written / 4 / threads)
         if result.memory == "shared":
             p.shared_bytes += written * result.stages
         if entry.kind and (matmul := scaled_contraction(op)):
@@ -213,7 +249,11 @@ class _FeatureCounter:
             bits = 8 if entry.kind.pads else bits
             operand = self.program.by_name[matmul.a.buffer]
             if operand.memory == "register" and operand.stages > 1:  # the innermost loop is over the pieces of a step
-                k, repeats = k * int(self.trips[path[-1].var]), repeats / self.trips[path[-1].var]
+                p.pieces = self.trips[path[-1].var]
+                k, repeats = k * int(p.pieces), repeats / p.pieces
+            for tile in (self.program.by_name[x.buffer] for x in (matmul.a, matmul.b)):
+                if tile.memory == "shared" and instruction_of(self.program.operations[tile.name]).issuer != "thread":
+                    p.computed_stages = max(p.computed_stages, tile.stages)
             if self.is_main("matmul", points):
                 p.rows, p.columns, p.depth, p.warpgroups = m, n, k, m / 64 if entry.commits else warps / WARPGROUP
             a_rows = m * (self.program.by_name[matmul.a.buffer].memory == "shared") * math.ceil(n / 256)
@@ -230,12 +270,14 @@ class _FeatureCounter:
         elif entry.issuer == "each":
             work = points * (sum(map(_cost, walk(op.value))) + bool(op.combiner))
             p.scalar_operations += work
+            p.functions += points * sum(isinstance(e, Call) and e.op in FUNCTIONS for e in walk(op.value))
             p.looped_operations += work * any(loop.var in self.pipelined for loop in path)
         if op.rescale and not op.lazy:
             work = math.prod(sizes[axis.var] for axis in op.spatial) * repeats
             p.scalar_operations, p.looped_operations = p.scalar_operations + work, p.looped_operations + work
         if result.memory == "global":
             p.stored_bytes, p.stores = p.stored_bytes + written * repeats, p.stores + repeats
+            p.atomic_bytes += written * repeats * op.is_atomic
             shape = op.store.extents if op.store and op.store.chunk else result.shape
             whole = math.prod(map(self.number, shape)) * BITS[result.dtype] / 8
             if op.is_atomic and not loads(*op.written_at):  # a tile that has left L2 is read and written again
@@ -259,13 +301,22 @@ class _FeatureCounter:
             peers *= self.share(op)
             p.loaded_bytes += amount
             p.fetched_bytes += amount / (peers if entry.multicasts else 1)
+            p.requests += amount / (peers if entry.multicasts else 1) / self.pitch(op)
             taps = self.taps(op)  # they read the same pixels at about the same time
+            p.windows = max(p.windows, peers * bool(taps))
+            p.coalesced_bytes += amount / self.sharers(max(p.cluster, _TPC), starts)
+            size = math.prod(map(self.number, self.program.by_name[load.buffer].shape))
+            if size > self.largest.get("tensor", 0):
+                self.largest["tensor"], p.largest_multicast = size, peers
+                p.largest_readers = self.sharers(self.device.sms, starts) / peers
             again = math.prod(self.trips[loop.var] for loop in path if loop.var in taps and loop not in self.grid)
             p.memory_bytes += self.traffic(
                 load.buffer, amount / self.share(op) / again, starts - taps - self.staggering(op, path)
             )
             is_early = self.pipelined and not p.products and not self.pipelined & {loop.var for loop in path}
-            p.thread_accesses += min(points, amount) * (entry.completion == "at once" and not is_early)
+            accesses = min(points, amount) * (entry.completion == "at once" and not is_early)
+            p.thread_accesses += accesses
+            p.looped_accesses += accesses * any(loop.var in self.pipelined for loop in path)
             if entry.completion == "at once" and self.pipelined and has_scattered_rows(load):
                 waiting = repeats * _GATHER_WAIT + points * _GATHER_OPERATIONS
                 p.scalar_operations, p.looped_operations = p.scalar_operations + waiting, p.looped_operations + waiting
@@ -273,6 +324,14 @@ class _FeatureCounter:
                 p.stages, p.swizzle = result.stages, min(p.swizzle, 128 if result.swizzle is None else result.swizzle)
                 apart = all(reader.role != op.role for reader in self.program.readers(op.name))
                 p.overlaps = apart or (entry.queue is not None and result.stages > 1)
+
+    def pitch(self, op: Operation) -> int:
+        """The bytes in a row of the boxes that `op` loads."""
+        tile = self.program.by_name[op.name]
+        if tile.memory != "shared" or not op.spatial:
+            return _LINE
+        row = self.number(op.spatial[-1].size) * BITS[tile.dtype] // 8
+        return max(math.gcd(row, tile.swizzle or _LINE), _UNIT)
 
     def taps(self, op: Operation) -> set[Var]:
         """The loops over a filter's taps, if `op` copies the windows of an image."""
@@ -305,13 +364,17 @@ class _FeatureCounter:
         """The DRAM bytes read of a tensor. Blocks of one wave share reads through L2, where a small tensor stays."""
         tensor, p = self.program.by_name[name], self.profile
         whole = math.prod(map(self.number, tensor.shape)) * BITS[tensor.dtype] / 8
-        together = self.concurrent()
+        together = self.concurrent(self.device.sms)
         waves = p.tiles / max(math.prod(together.values()), 1)
         streamed = waves * amount * math.prod(n for var, n in together.items() if var in depends_on)
         return whole + max(streamed - whole, 0) * min(whole / self.device.cache_bytes, 1)
 
-    def concurrent(self) -> dict[Var, float]:
-        """How many iterations of each grid loop run at the same time."""
+    def sharers(self, count: float, depends_on: set[Var]) -> float:
+        """Of `count` consecutive blocks, how many read the same tile."""
+        return math.prod(n for var, n in self.concurrent(count).items() if var not in depends_on)
+
+    def concurrent(self, count: float) -> dict[Var, float]:
+        """How many iterations of each grid loop `count` consecutive blocks take."""
         together = {loop.var: self.trips[loop.var] for loop in self.grid if loop.kind == "cluster"}
         blocks: list[For] = [loop for loop in self.grid if loop.kind == "block"]
         order = [(loop, self.trips[loop.var]) for loop in reversed(blocks)]
@@ -324,7 +387,7 @@ class _FeatureCounter:
                     (loop, trips / min(loop.band, trips or 1)),
                 ]
                 break
-        room = self.device.sms / max(self.profile.cluster, 1)
+        room = count / max(self.profile.cluster, 1)
         for loop, trips in order:
             together[loop.var] = together.get(loop.var, 1) * (taken := max(min(trips, room), 1))
             room /= taken

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 
+import numpy as np
+
 from tilesched.arch.target import DeviceSpec, find_target
-from tilesched.autotune.cost_model.analytic import estimate, terms
+from tilesched.autotune.cost_model.analytic import analyse, estimate, stacked
 from tilesched.autotune.cost_model.boosted import Sample
 from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.cost_model.features import Profile
@@ -43,7 +45,9 @@ def samples_from(entries: Sequence[IndexEntry], target: str) -> list[Sample]:
 def _logged(record: Record, device: DeviceSpec) -> list[Profile]:
     """The record's logged profiles, or none if they are implausible, since a log may hold anything."""
     found = [Profile(**counts) for counts in record.profiles or () if counts.keys() == _COUNTS]
-    divisors = (x for p in found for x in (p.cluster, p.steps, p.warps, p.warpgroups, p.imbalance))
+    divisors = (x for p in found for x in (p.cluster, p.steps, p.stages, p.warps, p.warpgroups, p.imbalance))
     plausible = all(0 <= x < _LARGEST for p in found for x in vars(p).values()) and all(x > 1e-3 for x in divisors)
-    plausible = plausible and all(p.cluster <= 32 and max(terms(p, device)) < _LARGEST for p in found)
+    with np.errstate(all="ignore"):
+        seconds, components = analyse(stacked(found), device)
+    plausible = plausible and all(p.cluster <= 32 for p in found) and np.all(np.abs([seconds, *components]) < _LARGEST)
     return found if plausible else []

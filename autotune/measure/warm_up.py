@@ -7,6 +7,7 @@ import importlib
 import sys
 
 from tilesched.codegen import nvrtc
+from tilesched.codegen.cache import compiler_digest
 from tilesched.codegen.collection import rare_collections
 
 
@@ -17,6 +18,7 @@ def warm_up(target: str | None = None) -> None:
         for module in ("codegen.tirx", "autotune.measure.build_pool", "schedules.ops.difference"):
             importlib.import_module(f"tilesched.{module}")
         nvrtc.version()
+        compiler_digest()
         if target:
             from tilesched.autotune.cost_model.boosted import prior_of
             from tilesched.schedule.targets import resolve_target

@@ -91,7 +91,8 @@ def drawn_inputs(
     Other wide integers are offsets and labels more often than data, so they ascend along their rows.
 
     `coarse` floats are multiples of 1/8, whose products sum exactly in any order: a discontinuous epilogue,
-    such as a comparison, then agrees in every schedule. They draw less power, so never time them.
+    such as a comparison, then agrees in every schedule. They draw less power, so never time them. None is zero, since
+    beyond a division by zero, rounding decides between inf and NaN.
     """
     rng, arrays, decaying = np.random.default_rng(seed), list[NDArray[Any] | Repeated](), decay_inputs(program)
     for tensor, own in zip_longest(program.signature.inputs, given or ()):
@@ -119,7 +120,7 @@ def drawn_inputs(
         elif is_float(tensor.dtype):
             pool = rng.standard_normal(count, "float32")
             pool = decaying[tensor.name](pool) if tensor.name in decaying else pool
-            pool = np.round(pool * 8) / 8 if coarse else pool
+            pool = np.copysign(np.maximum(np.round(np.abs(pool) * 8), 1), pool) / 8 if coarse else pool
             pool = np.abs(pool) if is_unsigned_scale(program, tensor.name) else pool
         else:
             pool = rng.integers(0, _integer_bound(program, tensor.name, values), count)

@@ -106,7 +106,8 @@ def _row_by_row(s: Schedule, kernel: Kernel, rows: Label) -> _Tile:
     length = max(kernel.size(*(x for x in kernel.inner(name) if x != rows)) for name in kernel.labels)
     options = dict.fromkeys(min(-(-length // (share * WARP_SIZE)), _MOST_WARPS) for share in (16, 8, 32))
     warps = s.choose("warps", list(options))
-    blocks = (max(resident // warps, 1) * s.target.device.sms // kernel.size(*kernel.grid) for resident in (16, 24, 32))
+    each = (max(count, 1) for count in (round(16 / warps), 24 // warps, 32 // warps))  # by an SM's resident warps
+    blocks = (count * s.target.device.sms // kernel.size(*kernel.grid) for count in each)
     parts = s.choose("parts", list(dict.fromkeys(max(min(count, kernel.size(rows) // 2), 1) for count in blocks)))
     return _Tile({rows: 1}, warps, parts=parts)
 

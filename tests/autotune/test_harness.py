@@ -40,6 +40,16 @@ def test_only_the_pools_of_large_inputs_are_uploaded(gpu):
         assert np.array_equal(on_device.numpy(), *random_inputs(operator.program, {}, coarse))
 
 
+def test_a_random_divisor_is_never_zero():
+    """A float32 factor that underflows to 0 gives NaN there, where float64 gives inf."""
+    gate, total = te.placeholder((4096,), "float32", "gate"), te.placeholder((4096,), "float32", "total")
+    operator = ts.Operator([gate, total], [te.compute((4096,), lambda i: te.exp(gate[i] * 64 - 256) / total[i], "Y")])
+    reference = Reference(operator.program, arrays := random_inputs(operator.program, {}, coarse=True), {})
+    found = np.exp(arrays[0] * 64 - 256) / arrays[1]
+    assert reference.compare(operator.signature.outputs[0], (range(4096),), found, 2.0**-14) is None
+    assert np.all(arrays[1] * 8 % 1 == 0) and np.abs(arrays[1]).min() == 1 / 8
+
+
 @pytest.mark.parametrize(("error", "is_wrong"), [(2.0**-9, False), (2.0**-5, True)])
 def test_a_head_that_is_larger_than_the_sample_tiles_is_held_to_its_own_scale(error, is_wrong):
     X = te.placeholder((8, 1, 64), "float32", "X")
