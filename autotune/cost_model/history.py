@@ -47,7 +47,8 @@ def _logged(record: Record, device: DeviceSpec) -> list[Profile]:
     found = [Profile(**counts) for counts in record.profiles or () if counts.keys() == _COUNTS]
     divisors = (x for p in found for x in (p.cluster, p.steps, p.stages, p.warps, p.warpgroups, p.imbalance))
     plausible = all(0 <= x < _LARGEST for p in found for x in vars(p).values()) and all(x > 1e-3 for x in divisors)
-    with np.errstate(all="ignore"):
-        seconds, components = analyse(stacked(found), device)
-    plausible = plausible and all(p.cluster <= 32 for p in found) and np.all(np.abs([seconds, *components]) < _LARGEST)
-    return found if plausible else []
+    if plausible and all(p.cluster <= 32 for p in found):
+        with suppress(FloatingPointError), np.errstate(all="raise", under="ignore"):
+            seconds, components = analyse(stacked(found), device)
+            return found if np.all(np.abs([seconds, *components]) < _LARGEST) else []
+    return []
