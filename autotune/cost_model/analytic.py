@@ -24,54 +24,54 @@ class Constants:
     """As `python -m benchmarks.tuner.calibrate` fits them to the H100's measurements. Other targets borrow them."""
 
     # Microseconds of a launch after another kernel: of any, more for a cluster, and more for a third warpgroup.
-    launch: float = 1.8
-    cluster_launch: float = 0.222
-    wide_launch: float = 0.205
+    launch: float = 1.97
+    cluster_launch: float = 0.2
+    wide_launch: float = 0.179
     # Multiples of the device's sustained rates. They are peaks, which `_bound` lets a kernel only approach.
-    clock: float = 1.07
-    fetch: float = 2.58
-    cache: float = 1.6
+    clock: float = 1.1
+    fetch: float = 2.54
+    cache: float = 1.63
     memory: float = 1.06
     # The exponents of `_bound`: within a mainloop, between it and an epilogue, and between the SMs and the memories.
-    mainloop_norm: float = 23.1
-    epilogue_norm: float = 1.81
-    launch_norm: float = 2.78
+    mainloop_norm: float = 19.8
+    epilogue_norm: float = 1.92
+    launch_norm: float = 2.68
     # Cycles: of an MMA's barriers, of a piece of its operand, and from the tensor cores to arithmetic and back.
-    step: float = 8.75
-    piece: float = 4.94
-    exchange: float = 163
+    step: float = 6.77
+    piece: float = 4.24
+    exchange: float = 191
     # Cycles: of a tile without overlap, a store, a request to L2, and a round of loads by threads.
-    tile: float = 363
+    tile: float = 329
     store: float = 169
-    request: float = 0.811
-    round: float = 519
+    request: float = 0.794
+    round: float = 521
     # Cycles from asking for a tile to having it: from L2, more if all comes from DRAM, and more in a cluster.
-    latency: float = 222
-    miss_latency: float = 350
-    cluster_latency: float = 86.4
+    latency: float = 206
+    miss_latency: float = 292
+    cluster_latency: float = 89.1
     # The steps for which consumers hold a stage; a factor for one warpgroup of wgmma, which releases it a step later.
-    held: float = 1.25
-    held_alone: float = 1.99
+    held: float = 1.35
+    held_alone: float = 1.92
     # What an SM does in a cycle: bytes of shared memory, bytes stored, operations, special functions, accesses.
-    shared_rate: float = 202
-    store_rate: float = 91.5
-    scalar_rate: float = 151
-    function_rate: float = 122
-    access_rate: float = 9.84
+    shared_rate: float = 201
+    store_rate: float = 103
+    scalar_rate: float = 162
+    function_rate: float = 142
+    access_rate: float = 8.63
     # The same without a matmul, where several blocks share the SM.
-    thread_rate: float = 219
-    thread_store_rate: float = 43.2
+    thread_rate: float = 216
+    thread_store_rate: float = 43.4
     # The share of the arithmetic between MMAs that is not hidden, and its factors for each way to hide it.
-    exposed: float = 0.734
+    exposed: float = 0.759
     exposed_ping_pong: float = 0.723
-    exposed_warpgroup: float = 0.715
+    exposed_warpgroup: float = 0.71
     # Factors on that arithmetic for lazy rescale, and where lazy rescale or ping-pong lack a delayed MMA.
-    lazy: float = 0.809
-    lazy_undelayed: float = 1.26
-    ping_pong_undelayed: float = 1.55
+    lazy: float = 0.84
+    lazy_undelayed: float = 1.24
+    ping_pong_undelayed: float = 1.64
     # The bytes that a request costs L2 besides its own, and the share of what a TPC could coalesce that it does.
-    request_bytes: float = 38.7
-    coalescing: float = 0.645
+    request_bytes: float = 46.1
+    coalescing: float = 0.784
 
 
 FITTED = Constants()
