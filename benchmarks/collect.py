@@ -29,11 +29,12 @@ from tilesched.runtime.plan import Plan
 from tilesched.schedule.targets import resolve_target
 
 PLANS = {
-    "training": (Batch(12, 8, 10, 4), Batch(6, 0, 4, 0)),
+    "training": (Batch(12, 8, 10, 4),),
     "held-out": (Batch(40, 36, 24, 40), Batch(20, 0, 10, 0), Batch(20, 0, 10, 0)),
 }
 _ANCHORS = 3
 _ROUNDS, _ROUND_SECONDS = 5, 0.0025
+_FEWEST_REPLAYS = 160  # with fewer, the clock's drop to the power limit may fall among the medians
 _RUNNERS = 4  # one has the GPU, while the others compute their references
 
 
@@ -57,7 +58,8 @@ def measure(
                 rows += [] if row.seconds else [row]
             else:
                 passed.append((row, future.result()[0]))
-        times = runner.time(part.problem, [plan for _, plan in passed], _ROUNDS, _ROUND_SECONDS) if passed else []
+        rounds = max(_ROUNDS, _FEWEST_REPLAYS // max(len(passed), 1))
+        times = runner.time(part.problem, [plan for _, plan in passed], rounds, _ROUND_SECONDS) if passed else []
     finally:
         idle.put(runner)
     if times is None:

@@ -24,54 +24,54 @@ class Constants:
     """As `python -m benchmarks.tuner.calibrate` fits them to the H100's measurements. Other targets borrow them."""
 
     # Microseconds of a launch after another kernel: of any, more for a cluster, and more for a third warpgroup.
-    launch: float = 1.97
-    cluster_launch: float = 0.2
-    wide_launch: float = 0.179
+    launch: float = 1.93
+    cluster_launch: float = 0.186
+    wide_launch: float = 0.161
     # Multiples of the device's sustained rates. They are peaks, which `_bound` lets a kernel only approach.
-    clock: float = 1.1
-    fetch: float = 2.54
-    cache: float = 1.63
-    memory: float = 1.06
+    clock: float = 1.09
+    fetch: float = 2.58
+    cache: float = 1.59
+    memory: float = 1.05
     # The exponents of `_bound`: within a mainloop, between it and an epilogue, and between the SMs and the memories.
-    mainloop_norm: float = 19.8
-    epilogue_norm: float = 1.92
-    launch_norm: float = 2.68
+    mainloop_norm: float = 19.7
+    epilogue_norm: float = 1.9
+    launch_norm: float = 2.7
     # Cycles: of an MMA's barriers, of a piece of its operand, and from the tensor cores to arithmetic and back.
-    step: float = 6.77
-    piece: float = 4.24
-    exchange: float = 191
+    step: float = 5.63
+    piece: float = 3.76
+    exchange: float = 195
     # Cycles: of a tile without overlap, a store, a request to L2, and a round of loads by threads.
-    tile: float = 329
-    store: float = 169
-    request: float = 0.794
-    round: float = 521
+    tile: float = 300
+    store: float = 173
+    request: float = 0.787
+    round: float = 498
     # Cycles from asking for a tile to having it: from L2, more if all comes from DRAM, and more in a cluster.
-    latency: float = 206
-    miss_latency: float = 292
-    cluster_latency: float = 89.1
+    latency: float = 195
+    miss_latency: float = 258
+    cluster_latency: float = 90.5
     # The steps for which consumers hold a stage; a factor for one warpgroup of wgmma, which releases it a step later.
-    held: float = 1.35
-    held_alone: float = 1.92
+    held: float = 1.36
+    held_alone: float = 1.91
     # What an SM does in a cycle: bytes of shared memory, bytes stored, operations, special functions, accesses.
-    shared_rate: float = 201
-    store_rate: float = 103
-    scalar_rate: float = 162
-    function_rate: float = 142
-    access_rate: float = 8.63
+    shared_rate: float = 195
+    store_rate: float = 101
+    scalar_rate: float = 159
+    function_rate: float = 159
+    access_rate: float = 8.53
     # The same without a matmul, where several blocks share the SM.
-    thread_rate: float = 216
-    thread_store_rate: float = 43.4
+    thread_rate: float = 218
+    thread_store_rate: float = 43.6
     # The share of the arithmetic between MMAs that is not hidden, and its factors for each way to hide it.
-    exposed: float = 0.759
-    exposed_ping_pong: float = 0.723
-    exposed_warpgroup: float = 0.71
+    exposed: float = 0.829
+    exposed_ping_pong: float = 0.719
+    exposed_warpgroup: float = 0.647
     # Factors on that arithmetic for lazy rescale, and where lazy rescale or ping-pong lack a delayed MMA.
-    lazy: float = 0.84
+    lazy: float = 0.832
     lazy_undelayed: float = 1.24
-    ping_pong_undelayed: float = 1.64
+    ping_pong_undelayed: float = 1.6
     # The bytes that a request costs L2 besides its own, and the share of what a TPC could coalesce that it does.
-    request_bytes: float = 46.1
-    coalescing: float = 0.784
+    request_bytes: float = 46.5
+    coalescing: float = 0.701
 
 
 FITTED = Constants()

@@ -15,7 +15,7 @@ from tilesched.autotune.workloads import read_workloads
 from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.targets import resolve_target
 
-RIVALS = 5
+RIVALS = 8
 
 
 def rivals_of(part: Part, sweep: list[Measurement]) -> list[Schedule]:
