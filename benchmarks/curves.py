@@ -80,11 +80,10 @@ def print_unseen_kinds(workloads: list[Workload]) -> None:
 
 def main() -> None:
     workloads = read_workloads(WORKLOADS)
-    for suite in ("validation", "held-out"):
-        if sweeps := [sweep for workload in workloads if workload.suite == suite for sweep in sweeps_of(workload)]:
-            print(f"| Trials, {suite} |", " | ".join(map(str, TRIALS)), "|")
-            for title, way in {"Random": at_random, "Analytic estimate": by_estimate, "With XGBoost": by_model}.items():
-                print(f"| {title} |", " | ".join(f"{ratio:.3f}" for ratio in curve(sweeps, way)), "|")
+    if sweeps := [sweep for workload in workloads if workload.suite == "held-out" for sweep in sweeps_of(workload)]:
+        print("| Trials |", " | ".join(map(str, TRIALS)), "|")
+        for title, way in {"Random": at_random, "Analytic estimate": by_estimate, "With XGBoost": by_model}.items():
+            print(f"| {title} |", " | ".join(f"{ratio:.3f}" for ratio in curve(sweeps, way)), "|")
     print_unseen_kinds(workloads)
 
 

@@ -16,8 +16,8 @@ from tilesched.arch.target import DeviceSpec, Target
 from tilesched.autotune.cost_model.analytic import analyse, estimates, stacked
 from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.cost_model.dataset import Measurement, shipped
-from tilesched.autotune.cost_model.loss import Errors, nearness
 from tilesched.autotune.cost_model.features import Profile
+from tilesched.autotune.cost_model.loss import Errors, nearness
 
 _FEWEST = 8
 _SHIPPED_TREES, _OWN_TREES = 150, 60

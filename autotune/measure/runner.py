@@ -24,7 +24,7 @@ from tilesched.schedule.schedule import Schedule
 
 T = TypeVar("T")
 # Rounds, and the seconds of each. A comparison brings the GPU to its power limit, where other schedules win.
-_TRIAL, _COMPARISON = (3, 0.004), (15, 0.01)
+_TRIAL, _COMPARISON = (3, 0.004), (11, 0.01)
 
 
 @dataclass(frozen=True)

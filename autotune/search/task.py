@@ -20,7 +20,8 @@ from tilesched.codegen.collection import rare_collections
 from tilesched.errors import ScheduleError, TuningError
 from tilesched.schedule.schedule import Schedule
 
-_LEADERS, _FINALISTS, _WARM_SAMPLES = 4, 8, 24
+_LEADERS, _WARM_SAMPLES = 4, 24
+_FINALISTS = 12  # trials differ by a tenth with the clock alone, which falls as the GPU reaches its power limit
 _LATER_EFFORT = 1500
 _GAIN = 0.005  # less than this is no progress
 

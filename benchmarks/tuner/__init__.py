@@ -1,7 +1,7 @@
 """How well and how fast the tuner chooses, and the workloads that its cost model learns from and is judged on.
 
-`workloads.csv` has three suites. The model learns from `training`. Sweeps of `validation` have informed its settings.
-Sweeps of `held-out` must inform nothing: once they have, move them to `validation` and add fresh workloads.
+`workloads.csv` has two suites. The model learns from `training`, and its settings are cross-validated there. Sweeps of
+`held-out` must inform nothing: once they have, move those workloads to `training` and add fresh ones.
 """
 
 from pathlib import Path

@@ -39,7 +39,7 @@ def counted(row: Measurement, candidate: Candidate) -> Measurement:
 
 def chosen(part: Part, batch: Batch, measured: Sequence[Measurement]) -> list[tuple[Measurement, list[Any]]]:
     """Schedules that `measured` lacks, each as a row without a time and as a trace."""
-    search, times = Search(part.space(), len(measured)), {}
+    search, times = Search(part.space(), len(measured)), dict[Candidate, float]()
     for row in measured:
         if candidate := search.admit(written_again(row, search.space)):
             search.taken.add(candidate.choices)

@@ -16,6 +16,7 @@ from tilesched.schedule.schedule import Schedule
 from tilesched.schedule.targets import resolve_target
 
 RIVALS = 8
+_ROUNDS, _ROUND_SECONDS = 31, 0.01
 
 
 def rivals_of(part: Part, sweep: list[Measurement]) -> list[Schedule]:
@@ -27,30 +28,30 @@ def rivals_of(part: Part, sweep: list[Measurement]) -> list[Schedule]:
     return rivals
 
 
-def judge(part: Part, sweep: list[Measurement], trials: int, runner: Runner) -> tuple[float, float, float]:
-    """The times of the untuned schedule, the tuned one and the sweep's best, from one round after the tuning."""
+def judge(part: Part, sweep: list[Measurement], trials: int, runner: Runner) -> list[float]:
+    """The times of the untuned schedule, the tuned one and the sweep's best, from rounds that have chosen nothing."""
     operator, target = part.problem.operator, resolve_target(part.problem.target)
     untuned = predict(operator, target, None, {})[0].schedule
     tuned = ts.tune(operator, target, trials, None, runner=runner, inputs=part.problem.inputs or None).schedule
-    if not (times := runner.compare(part.problem, [untuned, tuned, *rivals_of(part, sweep)])):
-        raise SystemExit(f"The schedules of {part.name} could not be timed.")
-    return times[0], times[1], min(times[2:])
+    if heats := runner.compare(part.problem, rivals := rivals_of(part, sweep)):
+        three = untuned, tuned, rivals[int(np.argmin(heats))]
+        plans = {str(schedule.trace.choices): runner.build(schedule) for schedule in three}
+        if times := runner.time(part.problem, [*plans.values()], _ROUNDS, _ROUND_SECONDS):
+            return [times[[*plans].index(str(schedule.trace.choices))] for schedule in three]
+    raise SystemExit(f"The schedules of {part.name} could not be timed.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these workloads")
-    parser.add_argument("--suite", choices=["held-out", "validation"], default="held-out")
     parser.add_argument("--trials", type=int, default=16, help="for each distinct kernel")
     options, target, rows = parser.parse_args(), resolve_target(None), []
-    chosen = [
-        w for w in read_workloads(WORKLOADS) if w.suite == options.suite and w.name in (options.names or [w.name])
-    ]
+    chosen = [w for w in read_workloads(WORKLOADS) if w.suite == "held-out" and w.name in (options.names or [w.name])]
     parts = {workload.name: parts_of(workload, target) for workload in chosen}
     table = [row for row in read_table(SWEEPS) if row.target == target.name]
     sweeps = {x.name: [row for row in table if row.workload == x.name] for own in parts.values() for x in own}
     if not sweeps or not all(sweeps.values()):
-        raise SystemExit(f"Some sweeps are missing. Run: python -m benchmarks.collect --suite {options.suite}")
+        raise SystemExit("Some sweeps are missing. Run: python -m benchmarks.collect --suite held-out")
     print(f"| Workload | Kernels | No trials | {options.trials} trials | Tuned time over untuned |")
     with Runner() as runner:
         for name, own in parts.items():

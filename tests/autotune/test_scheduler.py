@@ -1,6 +1,7 @@
 """How trials are shared among devices and workloads. Fake runners give the times."""
 
 import json
+import math
 import threading
 from dataclasses import replace
 from itertools import cycle
@@ -71,7 +72,11 @@ def test_every_device_gets_trials_and_one_compares_the_finalists():
     row = tuned(runners, 32, rule=rule)
     assert all(runner.seen for runner in runners)
     assert len(seen_by(runners)) == len(set(seen_by(runners))) == row.trials == 32
-    assert [count for runner in runners for count in runner.compared] == [8 + 1] and row.best.final  # and the untuned
+    finalists = {
+        *sorted((x for x in seen_by(runners) if x[0] != 7), key=lambda x: abs(math.log(math.prod(x) / 6000)))[:12],
+        untuned_choices(),
+    }
+    assert [count for runner in runners for count in runner.compared] == [len(finalists)] and row.best.final
 
 
 @pytest.mark.parametrize("lost", [[0], range(1, 8)])

@@ -56,6 +56,9 @@ class Estimating(StandIn):
         for n, schedule in enumerate(schedules):
             yield n, Outcome("ok", self.seconds(schedule))
 
+    def build(self, schedule):
+        return SimpleNamespace(seconds=self.seconds(schedule))
+
     def check(self, problem, plan, roundoff):
         self.wrong -= 1
         return Outcome("wrong", error="planted") if self.wrong >= 0 else Outcome("ok")
