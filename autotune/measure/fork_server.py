@@ -17,7 +17,11 @@ from tilesched.autotune.measure.worker import Process, WorkerLost, serve, spawn
 
 DEADLINE = 600  # seconds, for calls that run no candidate kernel
 _LONGEST_MESSAGE = 4096
-_NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # a thread pool does not survive a fork
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_TOP_PAD_": str(64 << 20),  # or glibc returns NVRTC's memory after each build, to fault it in again
+}
 
 
 class _Server:
@@ -26,7 +30,7 @@ class _Server:
     def __init__(self, preload: Callable[[], object]) -> None:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._process: subprocess.Popen[bytes] | None = spawn(serve_forks, theirs.fileno(), 2, **_NO_THREADS)
+            self._process: subprocess.Popen[bytes] | None = spawn(serve_forks, theirs.fileno(), 2, **_ENVIRONMENT)
         self._asking = threading.Lock()
         self._channel.settimeout(DEADLINE)
         self._channel.send(pickle.dumps(preload))

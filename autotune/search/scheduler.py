@@ -13,6 +13,7 @@ from tilesched.autotune.cost_model.candidate import Candidate
 from tilesched.autotune.cost_model.history import MOST_SAMPLES
 from tilesched.autotune.log import Record, versions
 from tilesched.autotune.measure.runner import RunnerLike, RunnerLost
+from tilesched.autotune.search.run_off import without_lucky_leaders
 from tilesched.autotune.search.task import Budget, TuningTask
 from tilesched.errors import TileschedWarning, TuningError
 
@@ -185,7 +186,8 @@ class TaskScheduler:
     def _compare(self, task: TuningTask, finalists: list[Candidate], runner: RunnerLike) -> None:
         try:
             if times := runner.compare(task.problem, [candidate.schedule for candidate in finalists]):
-                self._keep(*task.final_records(finalists, times))
+                timed = without_lucky_leaders(dict(zip(finalists, times, strict=True)), task, runner)
+                self._keep(*task.final_records(timed))
             with self.changed:
                 task.close()
         finally:

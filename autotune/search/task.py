@@ -214,11 +214,11 @@ class TuningTask:
         found = [*self.logged_best, *self.fastest(_FINALISTS), *filter(self.is_untuned, self.times)]
         return list(dict.fromkeys(found)) if self.has_new_trials else []
 
-    def final_records(self, finalists: list[Candidate], times: list[float]) -> list[Record]:
+    def final_records(self, times: dict[Candidate, float]) -> list[Record]:
         final = now()
         return [
             replace(self.records[c], seconds=t, final=final, time=final, first_choice=self.is_untuned(c))
-            for c, t in zip(finalists, times, strict=True)
+            for c, t in times.items()
         ]
 
     def close(self) -> None:

@@ -313,6 +313,24 @@ def test_tuning_never_ends_slower_than_the_untuned_schedule(monkeypatch, trials,
     assert tuple(best.choices.values()) == expected and best.first_choice
 
 
+@pytest.mark.parametrize(
+    ("run_off", "is_confirmed"), [([97, 100, 98, 99, 98, 101], True), ([97, 100, 99, 98, 97, 101], False)]
+)
+def test_a_narrow_lead_over_the_untuned_schedule_must_hold_in_a_run_off(run_off, is_confirmed):
+    expected, rounds = untuned_choices(), []
+
+    class Noisy(StandIn):
+        def compare(self, problem, schedules):
+            rounds.append(choices := [tuple(schedule.trace.choices.values()) for schedule in schedules])
+            final = [1e-4 if x == expected else 0.97e-4 + n * 1e-8 for n, x in enumerate(choices)]
+            return [x * 1e-6 for x in run_off] if rounds[1:] else final
+
+    best = tuned(Noisy(), 20, rule=rule).best
+    leader = next(x for x in rounds[0] if x != expected)
+    assert rounds[1:] == [[leader, expected] * 3] and best.final
+    assert tuple(best.choices.values()) == (leader if is_confirmed else expected)
+
+
 def test_the_untuned_schedule_is_the_first_that_does_not_spill():
     ranking = [tuple(dict(c.choices).values()) for c, _ in shortlist(doubling(), find_target("sm_90a"), rule, {})]
 
