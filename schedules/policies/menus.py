@@ -32,6 +32,7 @@ WIDEST_ONLINE = 1024
 """A chain with row reductions would otherwise send all its scores through memory, so it is fused when wider too."""
 _VECTOR_BYTES = 6
 SCALE_STAGES, _SCALE_BYTES = 4, 8  # of a dequantized key, in each of two stages
+_FEWEST_BUSY = 4  # one SM in so many
 _TILE_OVERHEAD = 64  # what one more tile of a row costs, in columns
 _PANEL = 64  # columns in the widest swizzle
 _REGROUPED_RUN, _REGROUPED_ROW = 32, 512  # columns and bytes
@@ -63,9 +64,21 @@ def widths(kernel: Kernel, options: list[int]) -> list[int]:
     return [c for c in options if all(c % block == 0 or block % c == 0 for block in divisors)] or options
 
 
-def least_padding_first(widths: list[int], extent: int) -> list[int]:
-    """The search judges a tile's rows by their first width, so that should cover the result's columns well."""
-    return sorted(widths, key=lambda width: -(-extent // width) * (width + _TILE_OVERHEAD))
+def best_fit_first(s: Schedule, kernel: Kernel, rows: int, widths: list[int]) -> list[int]:
+    """The search judges a tile's rows by their first width, so that should waste the least, in padding and in waves.
+
+    Where wide tiles leave most SMs idle, split-K may fill them, so only the padding counts.
+    """
+    m, n = (kernel.size(x) if x in kernel.grid else 1 for x in (kernel.rows, kernel.columns))
+    others = kernel.size(*(x for x in kernel.grid if x not in (kernel.rows, kernel.columns)))
+    down, sms = others * math.ceil(m / rows), s.target.device.sms
+    is_large = down * math.ceil(n / max(widths, default=1)) > sms / _FEWEST_BUSY
+
+    def cost(width: int) -> int:
+        across = math.ceil(n / width)
+        return (math.ceil(down * across / sms) if is_large else across) * (width + _TILE_OVERHEAD)
+
+    return sorted(widths, key=cost)
 
 
 def can_step(kernel: Kernel, mmas: tuple[Mma, ...], step: int) -> bool:

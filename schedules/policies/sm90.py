@@ -79,7 +79,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
         return pieces[0] if pieces and pieces[0] <= WIDEST_INSTRUCTION[teams] else None
 
     widths = [c for c in (*range(256, 16, -16), 16, 8) if piece_for(c) and (max(c - 16, 8) < n or c == 8)]
-    columns = s.choose("columns", menus.least_padding_first(menus.widths(kernel, widths), n))
+    columns = s.choose("columns", menus.best_fit_first(s, kernel, rows, menus.widths(kernel, widths)))
     options = menus.depths(kernel, (256, 512, 128, 64) if kernel.fused else (128, 256, 64, 32))
     step_bytes = menus.step_bytes(kernel, 0 if kernel.fused else rows, columns)
     depth = s.choose("depth", [d for d in options if 2 * d * step_bytes < s.target.shared_bytes] or options[-1:])

@@ -9,13 +9,16 @@ import tilesched as ts
 from benchmarks.collect import recounted
 from benchmarks.curves import by_estimate, by_model, curve, sweeps_of
 from benchmarks.tuner import SWEEPS, WORKLOADS
+from benchmarks.tuner.calibrate import fitted
 from benchmarks.tuner.judge import RIVALS, rivals_of
 from benchmarks.tuner.kernels import parts_of, workload_of
 from tilesched.arch.target import TARGETS, find_target
 from tilesched.autotune.api import predict
 from tilesched.autotune.api.predict import shortlist
+from tilesched.autotune.cost_model.analytic import FITTED, analyse, stacked
 from tilesched.autotune.cost_model.boosted import prior_of
 from tilesched.autotune.cost_model.dataset import read_table, shipped
+from tilesched.autotune.cost_model.loss import Errors
 from tilesched.autotune.search.space import Space
 from tilesched.autotune.workloads import read_workloads
 from tilesched.runtime.plan import Variant
@@ -31,11 +34,37 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
 
 
-def test_attention_far_longer_than_any_measured_is_ranked_by_the_estimate():
-    """The trees preferred steps of 64 there, which are 15% slower in the longest rows that ship."""
+def test_long_attention_takes_long_steps_with_two_warpgroups():
+    """Steps of 64 are about 15% slower there."""
     space = Space(attention(2, 32, 8192, 128, causal=True), target := find_target("sm_90a"), None, {})
-    long, short = prior_of(target).predict([space.realise({"step": step}).profiles for step in (128, 64)])
+    candidates = (space.realise({"rows and warpgroups": (128, 2), "step": step}) for step in (128, 64))
+    long, short = prior_of(target).predict([candidate.profiles for candidate in candidates])
     assert long < short
+
+
+def test_the_search_finds_the_tile_that_fills_two_waves():
+    """Judged by the width with the least padding, 128 rows lost to 192, which measured a fifth slower."""
+    choices = dict(
+        shortlist(gemm(2176, 3328, 8960, epilogue="residual"), find_target("sm_90a"), None, {})[0][0].choices
+    )
+    assert (choices["rows and warpgroups"][0], choices["columns"]) == (128, 224)
+
+
+def test_neighbouring_blocks_that_read_the_same_tile_fetch_it_once():
+    space = Space(gemm(320, 4608, 3584), find_target("sm_90a"), None, {})
+    tile = {"parts": 1, "rows and warpgroups": (64, 1), "columns": 192, "depth": 64, "band": ("m", 8)}
+    (alone,), (paired,) = (space.realise(tile | {"cluster": x}).profiles for x in ((1, 1), (1, 2)))
+    assert alone.coalesced_bytes == (64 + 192 / 2) * 3584 * 2
+    assert paired.coalesced_bytes == paired.fetched_bytes == (64 / 2 + 192) * 3584 * 2
+
+
+@pytest.mark.slow
+def test_the_estimate_is_as_good_as_a_new_calibration():
+    """If not, run: python -m benchmarks.tuner.calibrate"""
+    errors, launches = Errors(rows := shipped("sm_90a")), stacked([row.profile for row in rows])
+    times = (analyse(launches, find_target("sm_90a").device, constants)[0] for constants in (FITTED, fitted()))
+    present, new = (errors.weights @ abs(errors.of(seconds)) for seconds in times)
+    assert present < 1.03 * new
 
 
 def test_the_rules_still_write_the_best_of_each_sweep():
@@ -48,7 +77,7 @@ def test_the_rules_still_write_the_best_of_each_sweep():
 
 @pytest.mark.slow
 def test_xgboost_ranks_an_unseen_sweep_better_than_the_estimate():
-    sweeps = [x for w in read_workloads(WORKLOADS) if w.name in ("qwen7b-qkv-chunk", "d64-1500") for x in sweeps_of(w)]
+    sweeps = [x for w in read_workloads(WORKLOADS) if w.name in ("conv-160x40", "d96-3k-causal") for x in sweeps_of(w)]
     assert sum(curve(sweeps, by_model)) > sum(curve(sweeps, by_estimate))
 
 
