@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these workloads")
     parser.add_argument("--suite", choices=PLANS, action="append")
-    parser.add_argument("--batches", type=int, help="stop each kernel after so many; a later run learns from them all")
+    parser.add_argument("--batches", type=int, help="stop each kernel's sweep after so many")
     parser.add_argument(
         "--recount", action="store_true", help="only count the shipped rows' features again; needs no GPU"
     )

@@ -17,6 +17,7 @@ from tilesched.autotune.workloads import Workload, read_workloads
 
 TARGET = find_target("sm_90a")
 TRIALS, BATCH, SHUFFLES = (1, 2, 4, 8, 16, 32, 64), 16, 200
+FOLDS, FEWEST_KERNELS = 5, 6
 Sweep = dict[Candidate, float]
 
 
@@ -55,9 +56,9 @@ def curve(sweeps: list[Sweep], search: Callable[[Sweep], list[list[Candidate]]])
 
 
 def first_choices(prior: Prior, rows: Sequence[Measurement]) -> list[float]:
-    """For each kernel of `rows`: its best time over that of the row which `prior` ranks first."""
+    """For each kernel of `rows`: its best time over that of the row which `prior` ranks first, if both are sound."""
     shares = []
-    for _, group in groupby(rows, lambda row: row.workload):
+    for _, group in groupby((row for row in rows if not row.flawed), lambda row: row.workload):
         own = list(group)
         predicted = prior.predict([[row.profile] for row in own if row.profile]) + [row.beside for row in own]
         times = [row.seconds or 1e9 for row in own]
@@ -65,17 +66,31 @@ def first_choices(prior: Prior, rows: Sequence[Measurement]) -> list[float]:
     return shares
 
 
+def unseen_shapes(rows: Sequence[Measurement]) -> tuple[list[float], list[float]]:
+    """The first choices of the estimate and of trees that have not seen the workload, by cross-validation."""
+    folds = {name: n % FOLDS for n, name in enumerate(dict.fromkeys(map(workload_of, rows)))}
+    shares = list[float]()
+    for fold in range(FOLDS):
+        own, others = ([row for row in rows if (folds[workload_of(row)] == fold) is x] for x in (True, False))
+        shares += first_choices(Prior(TARGET.device, others), own)
+    return first_choices(Prior(TARGET.device), rows), shares
+
+
+def _print_shares(title: str, shares: Sequence[list[float]]) -> None:
+    cells = (f"{statistics.geometric_mean(x):.3f} | {min(x):.3f}" for x in shares)
+    print(f"| {title} | {len(shares[0])} |", " | ".join(cells), "|")
+
+
 def print_unseen_kinds(workloads: list[Workload]) -> None:
-    """Train without each operator that has several workloads, and choose among its measurements."""
+    """Train without each operator that has several kernels, and choose among its measurements."""
     kinds = {w.name: " ".join([w.operator.rpartition(":")[2], w.parameters.get("of", "")]).strip() for w in workloads}
     rows = shipped(TARGET.name)
-    print("| Kind left out | Kernels | Analytic estimate | Its worst | With XGBoost | Its worst |")
+    print("| Left out | Kernels | Analytic estimate | Its worst | With XGBoost | Its worst |")
+    _print_shares("A fifth of the workloads", unseen_shapes(rows))
     for kind in dict.fromkeys(kinds.values()):
         own, others = ([row for row in rows if (kinds[workload_of(row)] == kind) is x] for x in (True, False))
-        if (count := len({row.workload for row in own})) > 1:
-            shares = (first_choices(Prior(TARGET.device, known), own) for known in ((), others))
-            cells = (f"{statistics.geometric_mean(x):.3f} | {min(x):.3f}" for x in shares)
-            print(f"| {kind} | {count} |", " | ".join(cells), "|")
+        if len({row.workload for row in own}) >= FEWEST_KERNELS:
+            _print_shares(kind, [first_choices(Prior(TARGET.device, known), own) for known in ((), others)])
 
 
 def main() -> None:

@@ -1,13 +1,14 @@
 """The cost model, and the measurements that ship with it."""
 
 from dataclasses import astuple
+from statistics import geometric_mean
 from types import SimpleNamespace
 
 import pytest
 
 import tilesched as ts
 from benchmarks.collect import recounted
-from benchmarks.curves import by_estimate, by_model, curve, sweeps_of
+from benchmarks.curves import at_random, by_model, curve, sweeps_of, unseen_shapes
 from benchmarks.tuner import SWEEPS, WORKLOADS
 from benchmarks.tuner.calibrate import fitted
 from benchmarks.tuner.judge import RIVALS, rivals_of
@@ -76,9 +77,15 @@ def test_the_rules_still_write_the_best_of_each_sweep():
 
 
 @pytest.mark.slow
-def test_xgboost_ranks_an_unseen_sweep_better_than_the_estimate():
-    sweeps = [x for w in read_workloads(WORKLOADS) if w.name in ("conv-160x40", "d96-3k-causal") for x in sweeps_of(w)]
-    assert sum(curve(sweeps, by_model)) > sum(curve(sweeps, by_estimate))
+def test_xgboost_chooses_better_than_the_estimate_for_unseen_workloads():
+    estimated, corrected = map(geometric_mean, unseen_shapes(shipped("sm_90a")))
+    assert 0.95 < estimated < corrected
+
+
+@pytest.mark.slow
+def test_the_cost_model_searches_a_sweep_better_than_chance():
+    sweeps = [x for w in read_workloads(WORKLOADS) if w.name in ("conv-160x40", "skinny-80") for x in sweeps_of(w)]
+    assert len(sweeps) == 2 and sum(curve(sweeps, by_model)) > sum(curve(sweeps, at_random))
 
 
 @pytest.mark.parametrize("name", ["sm_100a", "sm_103a"])
