@@ -59,8 +59,8 @@ class Search:
         return self.admit(self.space.realise(preferred))
 
     def _best(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
-        new = [candidate for candidate in candidates if candidate not in self._times]
-        self._times.update(zip(new, self.model.predict(new), strict=True))
+        if new := [candidate for candidate in candidates if candidate not in self._times]:
+            self._times.update(zip(new, self.model.predict(new), strict=True))
         chosen, crowd = list[Candidate](), Counter[Choices]()
         tried = Counter(prefix for choices in self.taken for prefix in {choices[:n] for n in _DIVERSITY_PENALTY})
 
