@@ -30,6 +30,7 @@ _UNKNOWN_EXTENT = 1024  # for an extent that is read from a tensor
 _LONGEST_KNOWN = 2**20
 _MOST_SIMULATED_TILES = 1 << 16
 _MINOR = 32
+_FEW_BYTES = 2**22  # about a microsecond of DRAM traffic
 _TPC = 2  # SMs
 _LINE, _UNIT = 128, 16  # bytes: the widest and the narrowest row of a TMA box
 _COST_OF_DRIFT = 0.1  # the share of a launch's time, for each tile's time by which blocks are apart
@@ -310,9 +311,11 @@ class _FeatureCounter:
                 self.largest["tensor"], p.largest_multicast = size, peers
                 p.largest_readers = self.sharers(self.device.sms, starts) / peers
             again = math.prod(self.trips[loop.var] for loop in path if loop.var in taps and loop not in self.grid)
-            p.memory_bytes += self.traffic(
-                load.buffer, amount / self.share(op) / again, starts - taps - self.staggering(op, path)
-            )
+            own = amount / self.share(op)
+            if size * BITS[load.dtype] / 8 > own * p.tiles + _FEW_BYTES:  # a slice, or a lookup in an embedding table
+                p.memory_bytes += own * math.prod(self.trips[x.var] for x in self.grid if x.var in starts)
+            else:
+                p.memory_bytes += self.traffic(load.buffer, own / again, starts - taps - self.staggering(op, path))
             is_early = self.pipelined and not p.products and not self.pipelined & {loop.var for loop in path}
             accesses = min(points, amount) * (entry.completion == "at once" and not is_early)
             p.thread_accesses += accesses

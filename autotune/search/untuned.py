@@ -8,6 +8,8 @@ from tilesched.autotune.search.evolution import FIRST_EFFORT, LEADING_CHOICES, S
 
 _ATTEMPTS, _RESERVE = 32, 8  # the reserve is for when all of the best candidates spill registers
 _RULE_MARGIN = 1.25  # without matmuls the model errs by so much, and the rule's own choices are the safer
+# In launches of a few microseconds a cluster has measured up to a microsecond more than the model allows for it.
+_SHORT_SECONDS, _CLUSTER_MARGIN = 8e-6, 1e-6
 
 Ranked = list[tuple[Candidate, float]]
 """Candidates with their predicted seconds, the best first."""
@@ -20,11 +22,16 @@ def ranking_of(search: Search) -> Ranked:
     if not (candidates := search.propose(_ATTEMPTS, FIRST_EFFORT)):
         return []
     times = dict(zip(candidates, search.model.predict(candidates), strict=True))
-    candidates = sorted(times, key=times.__getitem__) + search.other_families()[:_RESERVE]  # a batch is not in order
+    candidates = sorted(times, key=lambda x: _with_margin(x, times[x])) + search.other_families()[:_RESERVE]
     own = next(iter(search.known.values()))  # the rule's first choices
     ranked = list(zip([*candidates, own], search.model.predict([*candidates, own]), strict=True))
     has_matmul = any(profile.products for profile in own.profiles)
     return [ranked[-1], *ranked[:-1]] if not has_matmul and ranked[-1][1] < _RULE_MARGIN * ranked[0][1] else ranked[:-1]
+
+
+def _with_margin(candidate: Candidate, seconds: float) -> float:
+    has_cluster = any(profile.products and profile.cluster > 1 for profile in candidate.profiles)
+    return seconds + _CLUSTER_MARGIN * (has_cluster and seconds < _SHORT_SECONDS)
 
 
 def first_sound(ranking: Ranked, flaws_of: Callable[[Candidate], Flaws | None]) -> tuple[Candidate, float] | None:

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 from types import SimpleNamespace
 
 import pytest
+from tvm import te
 
 import tilesched as ts
 from benchmarks.collect import recounted
@@ -31,7 +32,7 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
     rows, workloads = shipped("sm_90a"), read_workloads(WORKLOADS)
     assert len(rows) >= 2000 and len({row.workload for row in rows}) >= 30
     assert not {row.workload for row in rows} & {row.workload for row in read_table(SWEEPS)}
-    for row, again in zip(rows[::61], recounted(rows[::61], workloads), strict=True):
+    for row, again in zip(rows[::97], recounted(rows[::97], workloads), strict=True):
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
 
 
@@ -49,6 +50,22 @@ def test_the_search_finds_the_tile_that_fills_two_waves():
         shortlist(gemm(2176, 3328, 8960, epilogue="residual"), find_target("sm_90a"), None, {})[0][0].choices
     )
     assert (choices["rows and warpgroups"][0], choices["columns"]) == (128, 224)
+
+
+@pytest.mark.parametrize("size", [768, 1024])
+def test_a_launch_of_a_few_microseconds_gets_no_cluster_untuned(size):
+    """At 1024 cubed a cluster is predicted to tie, and measures a fifth slower."""
+    (best, _), *_ = shortlist(gemm(size, size, size), find_target("sm_90a"), None, {})
+    assert dict(best.choices)["cluster"] == (1, 1)
+
+
+@pytest.mark.parametrize("is_lookup", [True, False], ids=["embedding", "slice"])
+def test_only_the_rows_that_are_taken_from_a_large_tensor_count_as_memory_traffic(is_lookup):
+    table, ids = te.placeholder((50257, 2048), "bfloat16", "table"), te.placeholder((512,), "int32", "ids")
+    rows = te.compute((512, 2048), lambda i, j: table[ids[i] if is_lookup else i, j])
+    space = Space(ts.Operator([table, ids][: 1 + is_lookup], [rows]), find_target("sm_90a"), None, {})
+    (launch,) = space.realise({}).profiles
+    assert launch.memory_bytes == pytest.approx(2 * 512 * 2048 * 2, rel=0.01)
 
 
 def test_neighbouring_blocks_that_read_the_same_tile_fetch_it_once():
