@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import permutations
 
+from tilesched.codegen.collection import rare_collections
 from tilesched.ir.dataflow import is_any_matmul, is_unscheduled
 from tilesched.schedule.memo import memoised
 from tilesched.schedule.plain import tile_remaining
@@ -22,6 +23,7 @@ from tilesched.schedules.policies import scans
 from tilesched.schedules.policies.select import schedule_kernel
 
 
+@rare_collections()
 def default_rule(s: Schedule) -> None:
     """Schedule all the stages that are in no loop yet."""
     kernels = cut(s)
