@@ -195,7 +195,7 @@ _harness: list[Harness] = []
 def _prepare(problem: Problem, device: int) -> None:
     driver.make_current(device)
     _harness.clear()  # before the next one takes its memory
-    _harness.append(Harness(problem.operator, problem.target, problem.values, problem.inputs, problem.checked_inputs))
+    _harness.append(Harness(problem.operator, problem.values, problem.inputs, problem.checked_inputs))
     _harness[0].prepare()
 
 

@@ -88,7 +88,7 @@ def check(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> Verdict:
         schedule = kernel.schedule if kernel.schedule and not variant.sizes else replayed(operator, target, variant)
         inner = allowed_roundoff(operator, schedule)
         if runs_here(target):
-            (harness := Harness(operator, target, values, inputs)).equip(Helpers.of(operator, target, values))
+            (harness := Harness(operator, values, inputs)).equip(Helpers.of(operator, target, values))
             reference, mismatch = harness.reference, harness.verify(kernel, inner)
             everywhere &= harness.baseline is not None and not harness.partly_compared
         elif schedule is None:
@@ -139,4 +139,4 @@ def benchmark(kernel: Kernel, *inputs: Any, sizes: Sizes | None = None) -> float
     values, *others = _points(kernel, inputs, sizes, None)
     if others:
         raise ArgumentError("benchmark times one size at a time. Give one value for each extent.")
-    return Harness(operator, kernel.plan.target, values, inputs).time([kernel], rounds=9, seconds=0.02)[0]
+    return Harness(operator, values, inputs).time([kernel], rounds=9, seconds=0.02)[0]

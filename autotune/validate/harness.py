@@ -46,12 +46,11 @@ class Harness:
     def __init__(
         self,
         operator: Operator,
-        target: str,
         values: Values,
         inputs: Sequence[NDArray[Any] | None] | None = None,
         checked_inputs: Sequence[NDArray[Any] | None] = (),
     ) -> None:
-        self.operator, self.target, self.values, self.given = operator, target, values, inputs
+        self.operator, self.values, self.given = operator, values, inputs
         self.given_for_checking = checked_inputs or inputs
         self.scalars = {variable.name: value for variable, value in values.items()}
         self.device = driver.current_device()
@@ -161,4 +160,4 @@ class Harness:
 
             return enqueue
 
-        return spaced_times([*map(work, kernels)], self.device.ordinal, self.target, rounds, seconds)
+        return spaced_times([*map(work, kernels)], self.device.ordinal, rounds, seconds)

@@ -34,7 +34,7 @@ def test_a_pool_is_repeated_on_the_device_as_on_the_host(gpu, dtype, period, sha
 
 
 def test_only_the_pools_of_large_inputs_are_uploaded(gpu):
-    (harness := Harness(operator := doubling(1024), "sm_90a", {})).prepare()
+    (harness := Harness(operator := doubling(1024), {})).prepare()
     assert gpu.counts["bytes uploaded"] == 2 * 4 * 1_000_003
     for (on_device,), coarse in ((harness._checked[0], True), (harness._timed[-1][0], False)):
         assert np.array_equal(on_device.numpy(), *random_inputs(operator.program, {}, coarse))
@@ -63,7 +63,16 @@ def test_a_head_that_is_larger_than_the_sample_tiles_is_held_to_its_own_scale(er
 
 def test_a_call_is_timed_after_another_kernel_and_without_that_ones_time(gpu):
     kernel = gpu.kernel(type("Plan", (), {"name": "Y"}))
-    assert Harness(doubling(8), "sm_90a", {}).time([kernel], 3, 0.002) == [pytest.approx(KERNEL)]
+    assert Harness(doubling(8), {}).time([kernel], 3, 0.002) == [pytest.approx(KERNEL)]
+
+
+def test_timing_loads_only_ptx_that_every_supported_gpu_runs(gpu):
+    """A cubin for the kernel's target does not load on a later GPU, which runs that kernel from its PTX."""
+    images, kernel = [], gpu.kernel(type("Plan", (), {"name": "Y"}))
+    gpu.cuModuleLoadData = lambda image: images.append(image) or (0, image)
+    Harness(doubling(8), {}).time([kernel], 3, 0.002)
+    (image,) = images
+    assert image.startswith(b".version 7.0\n.target sm_80\n") and image.endswith(b"\0")
 
 
 @pytest.mark.slow

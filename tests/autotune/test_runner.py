@@ -106,6 +106,11 @@ def test_tune_then_compile_from_the_log(tmp_path):
     assert ts.benchmark(kernel, sizes={"m": 300}) == pytest.approx(result.best.seconds, rel=0.9)
 
 
+def test_a_kernel_for_an_earlier_architecture_is_tuned_and_timed_from_its_ptx():
+    result = ts.tune(gemm(512, 512, 256), "sm_80", trials=2, log=None)
+    assert result.kernel.origin == "measured" and 1e-6 < ts.benchmark(result.kernel) < 1e-3
+
+
 def test_benchmark_grows_with_the_work():
     default_rule(schedule := ts.Schedule(gemm("m", 2048, 2048)))
     kernel = ts.build(schedule)
