@@ -32,7 +32,7 @@ def test_the_shipped_rows_are_what_the_rules_and_the_features_give_today():
     rows, workloads = shipped("sm_90a"), read_workloads(WORKLOADS)
     assert len(rows) >= 2000 and len({row.workload for row in rows}) >= 30
     assert not {row.workload for row in rows} & {row.workload for row in read_table(SWEEPS)}
-    for row, again in zip(rows[::97], recounted(rows[::97], workloads), strict=True):
+    for row, again in zip(rows[::61], recounted(rows[::61], workloads), strict=True):
         assert astuple(again.profile) == pytest.approx(astuple(row.profile), rel=1e-5)
 
 
