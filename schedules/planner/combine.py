@@ -126,7 +126,7 @@ def stream_parts(s: Schedule, kernel: Kernel, tiles: list[Loop], loop: Loop, siz
 
 def _stream_counts(s: Schedule, kernel: Kernel, tiles: list[For], loop: For, rows: int, step: int) -> list[int]:
     """The numbers of splits that may pay, the likeliest first. Symbolic extents leave few tiles, unless of the rows."""
-    m, blocks = kernel.size(kernel.columns if kernel.stream == kernel.rows else kernel.rows), s.target.device.sms
+    m, blocks = kernel.size(kernel.columns if kernel.sums_columns else kernel.rows), s.target.device.sms
     count = math.prod(as_int(tile.stop) or 1 for tile in tiles)
     if (kernel.chained and m > 2**30) or count > (2 if kernel.chained else _MOST_WAVES) * blocks:
         return [1]

@@ -15,9 +15,12 @@ from tilesched.ir.rewrite import walk
 from tilesched.ir.scans.folds import scan_of
 from tilesched.schedules.planner.combine import is_splittable
 from tilesched.schedules.planner.kernel import WIDEST_ROW, Kernel
+from tilesched.schedules.planner.operands import epilogue_tiles
 
 _UNSHARED = 1.2  # accumulators side by side that share no operand load half as much again for each multiply
-_COLUMN_SUMS = 1.1  # a block that sums down the columns has registers for a narrower tile
+# A block that sums down the columns keeps the sums in registers through its mainloop, and cannot use ping-pong. So it
+# loses this much for each sum, and again for each matrix that its epilogue loads.
+_COLUMN_SUM = 0.35
 LAUNCH_SECONDS = 2e-6
 _LANES = 128  # float32 operations of an SM in a cycle
 _FUNCTION_COST = 8
@@ -112,7 +115,8 @@ def _mainloop_factor(kernel: Kernel) -> float:
     siblings = kernel.mmas if len(kernel.mmas) > 1 else ()
     tiles = {kernel.in_labels(x.name, operand) for x in siblings for operand in kernel.operands(x)}
     shares_nothing = len(tiles) == 2 * len(kernel.mmas)
-    return (_UNSHARED if shares_nothing else 1) * (_COLUMN_SUMS if kernel.stream == kernel.rows else 1)
+    held = len(kernel.reductions) + epilogue_tiles(kernel) if kernel.sums_columns else 0
+    return (_UNSHARED if shares_nothing else 1) * (1 + _COLUMN_SUM * held)
 
 
 def _most_blocks(kernel: Kernel, grid: int) -> float:

@@ -121,6 +121,11 @@ class Kernel:
     def matmuls(self) -> tuple[Mma, ...]:
         return (*self.mmas, *self.short, *self.chained, *self.crossed)
 
+    @property
+    def sums_columns(self) -> bool:
+        """Whether a matmul's epilogue reduces down its columns, so that a block walks over tiles of rows."""
+        return bool(self.mmas) and self.stream == self.rows
+
     @cached_property
     def reductions(self) -> list[str]:
         """Those that threads do, of whole rows or columns."""

@@ -7,6 +7,7 @@ attention with their maximum alone, is tried together with the merges that would
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 from tilesched.arch.target import Target
 from tilesched.errors import ScheduleError
@@ -44,6 +45,8 @@ class Estimate:
     """Only the plain schedule suits it."""
     has_matmul: bool = False
     has_scan: bool = False
+    sums_columns: bool = False
+    """A matmul's epilogue reduces down its columns."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ class Partition:
 @lru_cache(64)  # a search asks for the same graph's with every candidate
 def partition(program: Program, target: Target) -> Partition:
     """Of the stages that are not scheduled yet."""
-    merging = _Merging(program, target)
-    largest_first = sorted(program.by_name, key=lambda name: -stored_bytes(program, name))
-    # A merge may make an earlier one pay. Those that only save a read wait until no tensor can vanish.
-    while sum(map(merging.keep_on_chip, merging.tensors)) or sum(map(merging.share_reads, largest_first)):
-        pass
+    merging = _Merging(program, target).finished()
+    # Column sums slow a mainloop, and the merge that took them cannot know if a later kernel would do them for free.
+    if any(x.sums_columns for x in merging.estimates()):
+        apart = _Merging(program, target, fuses_column_sums=False).finished()
+        merging = min(merging, apart, key=lambda option: sum(x.seconds for x in option.estimates()))
     return Partition(merging.groups(), merging.reasons)
 
 
@@ -95,7 +98,8 @@ def _estimate(program: Program, context: Stages, target: Target) -> Estimate | s
             ]:
                 raise Unfusable(f"{early[0]} would be computed again for every tile of the matmul after it")
             schedule_kernel(s, kernel)
-            return Estimate(seconds(kernel, target.device), packed, has_matmul=bool(kernel.matmuls))
+            time = seconds(kernel, target.device)
+            return Estimate(time, packed, has_matmul=bool(kernel.matmuls), sums_columns=kernel.sums_columns)
         except (Unfusable, ScheduleError) as refusal:
             reason = str(refusal).removesuffix(".")
     matmuls = [name for name, op in program.operations.items() if is_any_matmul(program, op)]
@@ -108,8 +112,8 @@ def _estimate(program: Program, context: Stages, target: Target) -> Estimate | s
 
 
 class _Merging:
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program, self.target = program, target
+    def __init__(self, program: Program, target: Target, fuses_column_sums: bool = True) -> None:
+        self.program, self.target, self.fuses_column_sums = program, target, fuses_column_sums
         names = [name for name, op in program.operations.items() if is_unscheduled(program, op)]
         self.context = {name: index_stages(program, name) for name in names}
         self.frozen = {x for stages in self.context.values() for x in stages}
@@ -117,6 +121,16 @@ class _Merging:
         self.tensors = sorted(self.kernel_of.keys() - self.frozen, key=self.priority)
         self.reasons: dict[str, str] = {}
         self.tried: dict[Stages, Estimate | str] = {}
+
+    def finished(self) -> Self:
+        largest_first = sorted(self.program.by_name, key=lambda name: -stored_bytes(self.program, name))
+        # A merge may make an earlier one pay. Those that only save a read wait until no tensor can vanish.
+        while sum(map(self.keep_on_chip, self.tensors)) or sum(map(self.share_reads, largest_first)):
+            pass
+        return self
+
+    def estimates(self) -> list[Estimate]:
+        return [self.own_estimate(x) for x in dict.fromkeys(self.kernel_of.values())]
 
     def priority(self, name: str) -> tuple[float, int]:
         return -stored_bytes(self.program, name), self.program.positions[name]
@@ -165,6 +179,8 @@ class _Merging:
                 return why
         if isinstance(estimate := self.estimate(stages), str):
             return estimate
+        if estimate.sums_columns and not self.fuses_column_sums:
+            return "its column sums cost less in a later kernel than in the matmul's epilogue"
         gain = sum(self.own_estimate(x).seconds for x in {self.kernel_of[name] for name in stages}) - estimate.seconds
         return gain if gain > 0 else "fusing would repeat more work, or leave more of the GPU idle, than it saves"
 

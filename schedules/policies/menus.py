@@ -117,7 +117,7 @@ def step_bytes(kernel: Kernel, rows: int, columns: int) -> int:
 
 def scratch_bytes(kernel: Kernel, columns: int) -> int:
     """The shared memory through which warps combine an epilogue's reductions."""
-    across_warps = _COLUMN_SCRATCH * columns if kernel.stream == kernel.rows else 0
+    across_warps = _COLUMN_SCRATCH * columns if kernel.sums_columns else 0
     return len(kernel.reductions) * (_ROW_SCRATCH + across_warps)
 
 

@@ -133,7 +133,7 @@ def _widths(kernel: Kernel, rows: int, pair: bool) -> list[int]:
     step = 32 if is_coarse or kernel.blocks or kernel.coarse else 16
     is_narrow = kernel.scales(first) or _kind(kernel).sparse or rows > LANES
     widest = WIDEST_IN_REGISTERS if first.total or kernel.reductions else 256 if is_narrow else COLUMNS
-    widest //= len(kernel.matmuls) * (2 if kernel.stream == kernel.rows else 1)
+    widest //= len(kernel.matmuls) * (2 if kernel.sums_columns else 1)
     return [c for c in WIDTHS if c % step == 0 and c - step < max(n, 1) and c <= widest]
 
 

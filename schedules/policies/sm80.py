@@ -39,7 +39,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     n, first = kernel.size(kernel.columns), kernel.mmas[0]
     menus.check_fragments(kernel)
     rows, warps = rows_and_warps(s, kernel.size(kernel.rows))
-    accumulators = len(kernel.matmuls) + bool(first.total) + bool(kernel.fused) + (kernel.stream == kernel.rows)
+    accumulators = len(kernel.matmuls) + bool(first.total) + bool(kernel.fused) + kernel.sums_columns
     widest = LARGEST_ACCUMULATOR * WARP_SIZE * warps // rows // accumulators
     widths = [c for c in (128, 256, 192, 96, 64, 48, 32, 16, 8) if c <= widest and (c // 2 < n or c == 8)]
     columns = s.choose("columns", menus.widths(kernel, widths))

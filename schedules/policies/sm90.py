@@ -70,7 +70,7 @@ def mainloop(s: Schedule, kernel: Kernel) -> Nest:
     free -= _LOADING_REGISTERS if operands.epilogue_tiles(kernel) > 1 and not is_busy else 0
     # Each reduction down the columns keeps a register for each column that a thread has, in every step.
     whole = [*kernel.mmas, *(x for x in kernel.short if len(s.program.readers(x.name)) > 1)]
-    held_rows = len(whole) * rows + (len(kernel.reductions) * 32 * warpgroups if kernel.stream == kernel.rows else 0)
+    held_rows = len(whole) * rows + (len(kernel.reductions) * 32 * warpgroups if kernel.sums_columns else 0)
 
     def piece_for(columns: int) -> int | None:
         """The columns of one instruction. A run of a sum needs registers of its own, so it may take half a tile."""

@@ -9,6 +9,7 @@ from tests.support import assert_matches, axis, by_rule, choosing, f32, inputs_f
 from tests.support.graphs import softmax_of
 from tilesched.ir.dtypes import numpy_type
 from tilesched.schedules import gemm
+from tilesched.schedules.planner.partition import partition
 
 pytestmark = pytest.mark.first_case_quick
 TARGETS = ["sm_90a", "sm_80", "sm_100a"]
@@ -269,3 +270,40 @@ def test_an_untuned_sum_of_gathered_columns_fills_the_gpu():
     total = te.compute((4096,), lambda j: te.sum(f32(E[ids[k], j]), k))
     first, *_ = ts.compile(ts.Operator([E, ids], [total]), "h100").report().launches
     assert first.clusters.low >= 132
+
+
+def has_column_sums_in_a_matmul(operator):
+    kernels = partition(operator.program, ts.Schedule(operator, "h100").target).groups
+    return any(kernel.estimate.sums_columns for kernel in kernels)
+
+
+@pytest.mark.parametrize("m, n, k, pays", [(65536, 256, 128, True), (16384, 3072, 768, False)])
+def test_column_sums_join_only_a_short_mainloop(m, n, k, pays):
+    """On an H100 the fused kernel takes 0.78 and 1.11 of the time of a GEMM and a reduction after it."""
+    A, B = tensors(A=(m, k), B=(n, k))
+    stored = half(times(A, B))
+    operator = ts.Operator([A, B], [stored, topi.sum(topi.cast(stored, "float32"), 0)])
+    assert has_column_sums_in_a_matmul(operator) == pays
+
+
+def norm_after_a_matmul(m, n, k):
+    """The shape of a norm's backward pass: the matmul's result is summed down its columns, and along its rows."""
+    (A, B, X, W), r, c = tensors(A=(m, k), B=(n, k), X=(m, n), W=(n,)), axis(m), axis(n)
+    dy = half(times(A, B))
+    dw = te.compute((n,), lambda j: te.sum(f32(dy[r, j]) * f32(X[r, j]), r))
+    scaled = te.compute((m, n), lambda i, j: dy[i, j] * W[j])
+    dot = te.compute((m,), lambda i: te.sum(f32(scaled[i, c]) * f32(X[i, c]), c))
+    dx = te.compute((m, n), lambda i, j: (f32(scaled[i, j]) - f32(X[i, j]) * dot[i] / n).astype("float16"))
+    return ts.Operator([A, B, X, W], [dw, dx])
+
+
+@pytest.mark.parametrize("k", [256, 512, 8192])
+def test_column_sums_go_to_a_later_kernel_that_reads_the_matrix_anyway(k):
+    assert not has_column_sums_in_a_matmul(norm_after_a_matmul(8192, 2048, k))
+
+
+def test_a_matmul_that_is_summed_both_ways(execute):
+    a, b, x, w = widened(inputs := inputs_for(operator := norm_after_a_matmul(77, 520, 40)))
+    dy = (a @ b.T).astype("float16").astype("float64")
+    dx = dy * w - x * (dy * w * x).mean(1, keepdims=True)
+    assert_matches(execute(by_rule(operator), *inputs), ((dy * x).sum(0), dx))
