@@ -72,9 +72,9 @@ def partition(program: Program, target: Target) -> Partition:
     """Of the stages that are not scheduled yet."""
     merging = _Merging(program, target).finished()
     # Column sums slow a mainloop, and the merge that took them cannot know if a later kernel would do them for free.
-    if any(x.sums_columns for x in merging.estimates()):
-        apart = _Merging(program, target, fuses_column_sums=False).finished()
-        merging = min(merging, apart, key=lambda option: sum(x.seconds for x in option.estimates()))
+    for stages in [stages for stages, x in merging.kernels().items() if x.sums_columns]:
+        apart = _Merging(program, target, merging.without_column_sums | stages).finished()
+        merging = min(merging, apart, key=lambda option: sum(x.seconds for x in option.kernels().values()))
     return Partition(merging.groups(), merging.reasons)
 
 
@@ -112,8 +112,8 @@ def _estimate(program: Program, context: Stages, target: Target) -> Estimate | s
 
 
 class _Merging:
-    def __init__(self, program: Program, target: Target, fuses_column_sums: bool = True) -> None:
-        self.program, self.target, self.fuses_column_sums = program, target, fuses_column_sums
+    def __init__(self, program: Program, target: Target, without_column_sums: Stages = frozenset()) -> None:
+        self.program, self.target, self.without_column_sums = program, target, without_column_sums
         names = [name for name, op in program.operations.items() if is_unscheduled(program, op)]
         self.context = {name: index_stages(program, name) for name in names}
         self.frozen = {x for stages in self.context.values() for x in stages}
@@ -129,8 +129,8 @@ class _Merging:
             pass
         return self
 
-    def estimates(self) -> list[Estimate]:
-        return [self.own_estimate(x) for x in dict.fromkeys(self.kernel_of.values())]
+    def kernels(self) -> dict[Stages, Estimate]:
+        return {x: self.own_estimate(x) for x in dict.fromkeys(self.kernel_of.values())}
 
     def priority(self, name: str) -> tuple[float, int]:
         return -stored_bytes(self.program, name), self.program.positions[name]
@@ -179,7 +179,7 @@ class _Merging:
                 return why
         if isinstance(estimate := self.estimate(stages), str):
             return estimate
-        if estimate.sums_columns and not self.fuses_column_sums:
+        if estimate.sums_columns and not stages.isdisjoint(self.without_column_sums):
             return "its column sums cost less in a later kernel than in the matmul's epilogue"
         gain = sum(self.own_estimate(x).seconds for x in {self.kernel_of[name] for name in stages}) - estimate.seconds
         return gain if gain > 0 else "fusing would repeat more work, or leave more of the GPU idle, than it saves"
@@ -229,7 +229,7 @@ class _Merging:
 
     def groups(self) -> tuple[Group, ...]:
         """An elementwise kernel that only makes another's operands goes with it, where the tuner may fuse the two."""
-        kernels = {x: self.own_estimate(x) for x in dict.fromkeys(self.kernel_of.values())}
+        kernels = self.kernels()
         members = {x: set(x) for x in kernels}
         for kernel in sorted(kernels, key=lambda x: -max(map(self.program.positions.__getitem__, x))):
             outside = {x for name in kernel for x in self.readers(name)} - kernel

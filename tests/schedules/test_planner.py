@@ -272,18 +272,20 @@ def test_an_untuned_sum_of_gathered_columns_fills_the_gpu():
     assert first.clusters.low >= 132
 
 
-def has_column_sums_in_a_matmul(operator):
-    kernels = partition(operator.program, ts.Schedule(operator, "h100").target).groups
-    return any(kernel.estimate.sums_columns for kernel in kernels)
+def matmuls_with_column_sums(inputs, outputs):
+    s = ts.Schedule(ts.Operator(inputs, outputs), "h100")
+    return sum(kernel.estimate.sums_columns for kernel in partition(s.program, s.target).groups)
+
+
+def stored_with_column_sums(m, n, k):
+    C, D = tensors(C=(m, k), D=(n, k))
+    return [C, D], [stored := half(times(C, D)), topi.sum(topi.cast(stored, "float32"), 0)]
 
 
 @pytest.mark.parametrize("m, n, k, pays", [(65536, 256, 128, True), (16384, 3072, 768, False)])
 def test_column_sums_join_only_a_short_mainloop(m, n, k, pays):
     """On an H100 the fused kernel takes 0.78 and 1.11 of the time of a GEMM and a reduction after it."""
-    A, B = tensors(A=(m, k), B=(n, k))
-    stored = half(times(A, B))
-    operator = ts.Operator([A, B], [stored, topi.sum(topi.cast(stored, "float32"), 0)])
-    assert has_column_sums_in_a_matmul(operator) == pays
+    assert matmuls_with_column_sums(*stored_with_column_sums(m, n, k)) == pays
 
 
 def norm_after_a_matmul(m, n, k):
@@ -293,17 +295,23 @@ def norm_after_a_matmul(m, n, k):
     dw = te.compute((n,), lambda j: te.sum(f32(dy[r, j]) * f32(X[r, j]), r))
     scaled = te.compute((m, n), lambda i, j: dy[i, j] * W[j])
     dot = te.compute((m,), lambda i: te.sum(f32(scaled[i, c]) * f32(X[i, c]), c))
-    dx = te.compute((m, n), lambda i, j: (f32(scaled[i, j]) - f32(X[i, j]) * dot[i] / n).astype("float16"))
-    return ts.Operator([A, B, X, W], [dw, dx])
+    dx = te.compute((m, n), lambda i, j: (f32(scaled[i, j]) - f32(X[i, j]) * dot[i] / 1024).astype("float16"))
+    return [A, B, X, W], [dw, dx]
 
 
 @pytest.mark.parametrize("k", [256, 512, 8192])
 def test_column_sums_go_to_a_later_kernel_that_reads_the_matrix_anyway(k):
-    assert not has_column_sums_in_a_matmul(norm_after_a_matmul(8192, 2048, k))
+    inputs, outputs = norm_after_a_matmul(8192, 2048, k)
+    assert matmuls_with_column_sums(inputs, outputs) == 0
+    others, results = stored_with_column_sums(65536, 256, 128)  # beside a matmul where fusing pays
+    assert matmuls_with_column_sums(inputs + others, outputs + results) == 1
 
 
-def test_a_matmul_that_is_summed_both_ways(execute):
-    a, b, x, w = widened(inputs := inputs_for(operator := norm_after_a_matmul(77, 520, 40)))
+@pytest.mark.parametrize("shape, is_fused", [((77, 520, 40), True), ((4099, 1032, 40), False)])
+def test_a_matmul_that_is_summed_both_ways(shape, is_fused, execute):
+    graph = norm_after_a_matmul(*shape)
+    assert matmuls_with_column_sums(*graph) == is_fused
+    a, b, x, w = widened(inputs := inputs_for(operator := ts.Operator(*graph)))
     dy = (a @ b.T).astype("float16").astype("float64")
-    dx = dy * w - x * (dy * w * x).mean(1, keepdims=True)
+    dx = dy * w - x * (dy * w * x).sum(1, keepdims=True) / 1024  # a power of two keeps float32 exact
     assert_matches(execute(by_rule(operator), *inputs), ((dy * x).sum(0), dx))
