@@ -16,7 +16,8 @@ from tilesched.schedule.schedule import Schedule
 from tilesched.schedules.planner.canonicalize import inline_elementwise
 from tilesched.schedules.planner.chains.conversion import expose_conversion, widen_chain
 from tilesched.schedules.planner.chains.packing import pack_rows
-from tilesched.schedules.planner.kernel import Kernel, describe
+from tilesched.schedules.planner.describe import describe
+from tilesched.schedules.planner.kernel import Kernel
 from tilesched.schedules.planner.labels import Unfusable, links, pools, regroups
 from tilesched.schedules.planner.matmuls import canonicalize_matmul, through_views
 
